@@ -1,0 +1,42 @@
+# Every target sets up what it needs, in a virtual environment of its own.
+#
+#   make train                   train the built-in model; ARGS="--steps 100" passes flags on
+#   make test                    run the tests; ARGS="tests/test_cli.py -x" passes arguments on
+#   make test TORCH=2.11.0       the same on another release of torch, or on TORCH=newest
+#   make lint                    check style and types
+#   make format                  fix what can be fixed automatically
+
+PYTHON ?= python3
+PINNED := 2.13.0
+TORCH ?= $(PINNED)
+VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
+
+BIN := $(VENV)/bin
+REQUIREMENT := $(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
+
+.PHONY: train test lint format
+
+train: $(VENV)/.core
+	$(BIN)/shardwise train $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(VENV)/.core: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardwise needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install "$(REQUIREMENT)" --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python -m pip install "$(REQUIREMENT)" --editable ".[dev]"
+	@touch $@
