@@ -1,0 +1,235 @@
+"""Every private or version-dependent name of torch that shardwise uses. Each has a test."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _python_dispatch, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BatchNorm: type[nn.Module] = _BatchNorm
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
+
+# ---- tensors
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+subclasses_as_plain: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+chunk_cat: Callable[..., Tensor] = torch._chunk_cat
+copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = cast(Any, torch._foreach_copy_)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor uses this tensor's memory."""
+    storage = tensor.untyped_storage()
+    return bool(cast(Any, torch._C)._storage_Use_Count(storage._cdata) == 2)  # the tensor, and `storage`
+
+
+def hollow(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An instance of a tensor subclass with metadata and no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+# ---- DTensor
+
+
+def dtensor_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+) -> DTensorSpec:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, dtype))
+
+
+def spec_of(tensor: Tensor) -> DTensorSpec:
+    return cast(DTensor, tensor)._spec
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """A DTensor's own local tensor, outside autograd and at no cost."""
+    return cast(DTensor, tensor)._local_tensor
+
+
+def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
+    """Unlike `DTensor.from_local`, this leaves `local` on its device, and takes under 2 microseconds."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+# ---- autograd
+
+push_saved_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+saved_hooks_allowed: Callable[[], bool] = cast(Any, torch._C._autograd)._saved_tensors_hooks_is_enabled
+
+
+def top_saved_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def computing_gradients() -> bool:
+    """In backward, but not in a parameter's own hook or a final callback, which expect to see shards."""
+    node = torch._C._current_autograd_node()
+    return node is not None and type(node).__name__ != "AccumulateGrad"
+
+
+def backward_has_targets() -> bool:
+    """Whether the running backward is `autograd.grad` or `backward(inputs=...)`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward has succeeded. If it fails, the callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def priority(node: Any) -> int:
+    """Of the nodes that are ready, autograd runs the one with the highest number."""
+    return int(node._sequence_nr())
+
+
+def set_priority(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+_INNOCUOUS = contextlib.nullcontext()
+
+
+def outside_user_modes() -> contextlib.AbstractContextManager[None]:
+    """Hide the engine's own operations from inference mode, `torch.func` and the user's dispatch modes."""
+    if (
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return _leave_user_modes()
+    return _INNOCUOUS
+
+
+@contextlib.contextmanager
+def _leave_user_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        # Selective checkpointing replays operations by their count. Fake tensors' mode has to stay.
+        while (mode := _python_dispatch._get_current_dispatch_mode()) and not mode.is_infra_mode():
+            stack.enter_context(_python_dispatch._pop_mode_temporarily())
+        yield
+
+
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+# ---- torch.compile
+
+
+def _skip_frames(function: F, callees: Any) -> F:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def never_compiled(function: F) -> F:
+    """Dynamo starts no graph in this function or below it. Unlike `torch.compiler.disable`, calls cost nothing."""
+    return _skip_frames(function, eval_frame._FrameAction.SKIP)
+
+
+def never_compiled_itself(function: F) -> F:
+    """Dynamo starts no graph in this function, but may inline it, and compiles what it calls."""
+    return _skip_frames(function, eval_frame._FrameAction.DEFAULT)
+
+
+def untraced(function: F, *, recursive: bool = True) -> F:
+    """`torch.compiler.disable`, without importing dynamo before the first call."""
+    return cast(F, torch._disable_dynamo(function, recursive))
+
+
+# ---- modules
+
+
+def forget_cached_weights(module: nn.RNNBase) -> None:
+    """Make an RNN read its weights anew in its next forward, and let go of those that it has."""
+    shards = [dict.get(module._parameters, name) for name in module._flat_weights_names]
+    module._flat_weights = cast(Any, shards)
+    module._flat_weight_refs = [cast(Any, weakref.ref(torch.empty(0))) for _ in shards]
+
+
+def move_gradient_hooks(old: Tensor, new: Tensor) -> None:
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+# ---- process groups
+
+all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def coalesced(group: dist.ProcessGroup) -> contextlib.AbstractContextManager[Any]:
+    """Launch the collectives in the block, all of one kind, as one."""
+    return distributed_c10d._coalescing_manager(group)
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The name of the backend that serves this device type in the group."""
+    if dist.get_backend(group) == "fake":
+        return "fake"
+    served = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return served.get(device.type)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return cast(timedelta, cast(Any, group._get_backend(device)).options._timeout)
+    return dist.constants.default_pg_timeout
+
+
+def abort_group(group: dist.ProcessGroup, backend: str) -> None:
+    """Make every operation that is waiting in the group fail. Any thread may call this."""
+    if backend != "gloo":
+        group.abort()
+        return
+    # Gloo's abort does nothing, but a receive that times out closes all the group's connections.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))

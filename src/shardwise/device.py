@@ -1,0 +1,118 @@
+"""Devices, streams and pinned memory, for any device type. No other file knows one accelerator from another."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import ShardingError
+
+CPU = torch.device("cpu")
+
+
+def accelerator_type() -> str | None:
+    """The type of this machine's accelerators, if it has any that torch can run collectives on."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None or torch.distributed.Backend.default_device_backend_map.get(found.type, "gloo") == "gloo":
+        return None
+    return found.type
+
+
+def claim(device: torch.device) -> torch.device:
+    """Make `device` the current one. Without an index, it is the one that belongs to this rank."""
+    if device.type == "cpu":
+        return CPU
+    module = torch.get_device_module(device.type)
+    index = device.index
+    if index is None:
+        index = module.current_device() or _own_index(device.type, module.device_count())
+    module.set_device(index)
+    return torch.device(device.type, index)
+
+
+def _own_index(kind: str, count: int) -> int:
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", "0"))
+    if count == 0:
+        raise ShardingError(f"This machine has no {kind} device. Pass device='cpu'.")
+    if "LOCAL_RANK" not in os.environ or count == 1:  # a launcher may show each rank its own device alone
+        return rank % count
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= count:
+        raise ShardingError(f"Local rank {index} has no device: this host has {count}. Start at most {count} ranks.")
+    return index
+
+
+@functools.cache
+def _can_pin(kind: str) -> bool:
+    try:
+        return kind != "cpu" and torch.empty(1, device=CPU, pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False
+
+
+def host_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory that `device` can copy to and from while it computes."""
+    return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=_can_pin(device.type))
+
+
+class Lane:
+    """Where communication runs beside the computation. A device without streams does each thing as it is asked."""
+
+    has_stream = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Queue the block's work on the lane, behind all that the current stream has been given so far."""
+        yield
+
+    def mark(self) -> Any:
+        """The point that the lane's queue has reached."""
+
+    def wait(self, mark: Any) -> None:
+        """Hold the current stream's later work until the lane has passed `mark`. The host goes on."""
+
+    def block(self, mark: Any) -> None:
+        """Hold the host until the lane has passed `mark`."""
+
+
+class StreamLane(Lane):
+    """A side stream.
+
+    The rule that keeps memory safe without `record_stream`: whatever the lane reads or writes is either allocated
+    inside `running`, and used nowhere else, or kept alive by its owner until `wait` has been called.
+    """
+
+    has_stream = True
+
+    def __init__(self, streams: Any, device: torch.device) -> None:
+        self._streams = streams  # torch.cuda, torch.xpu, ...
+        self._device = device
+        self._stream = streams.Stream(device, priority=-1)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._stream.wait_stream(self._streams.current_stream(self._device))
+        with self._streams.stream(self._stream):
+            yield
+
+    def mark(self) -> Any:
+        return self._stream.record_event()
+
+    def wait(self, mark: Any) -> None:
+        self._streams.current_stream(self._device).wait_event(mark)
+
+    def block(self, mark: Any) -> None:
+        mark.synchronize()
+
+
+def new_lane(device: torch.device) -> Lane:
+    streams = torch.get_device_module(device.type)
+    if getattr(streams, "Stream", torch.cpu.Stream) is torch.cpu.Stream:
+        return Lane()
+    return StreamLane(streams, device)

@@ -1,0 +1,1 @@
+"""The sharding engine. `docs/design.md` explains it, and defines its words: unit, shard, gather, reduce, pass."""

@@ -1,0 +1,65 @@
+"""One gather of a unit, and the whole weights that the model computes with."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.nodes import Flow, Launch, track
+from shardwise.engine.unit import Slot, Unit
+from shardwise.engine.weights import FrozenUnderAutocast, Whole, refuse_write
+
+
+class Call:
+    """The graph never refers to it, so its memory goes as soon as the pass lets go of it."""
+
+    def __init__(self, unit: Unit, values: list[Tensor]) -> None:
+        self.unit = unit
+        self.values = values  # outside autograd
+        self.pins = 0  # the running modules, and `gathered` blocks, that use it
+        self.writable = False
+        self.weights: list[Tensor] | None = None
+        self.mask = 0
+        self.shard_versions = unit.versions()
+        self._versions = [_torch.version(value) for value in values]
+
+    def track(self, launch: Launch, after: int | None) -> int | None:
+        """Make `weights`, whose gradients flow to the shards. See `nodes.track` for `after` and the result."""
+        unit, values = self.unit, self.values
+        self.mask = unit.trainable()
+        tracked = {}
+        if self.mask:
+            flow = Flow(unit, self.mask, self.shard_versions, launch)
+            wholes, after = track(flow, lambda: [values[slot.index].detach() for slot in flow.slots], after)
+            tracked = dict(zip(flow.slots, wholes, strict=True))
+        self.weights = []
+        for slot, value in zip(unit.slots, values, strict=True):
+            weight = tracked[slot] if slot in tracked else value.detach()
+            if not self.writable:
+                weight.__class__ = FrozenUnderAutocast if slot not in tracked and _autocast_will_copy(slot) else Whole
+            if slot.attributes:
+                vars(weight).update(slot.attributes)
+            self.weights.append(weight)
+        return after
+
+    def check_unwritten(self) -> None:
+        versions = [_torch.version(value) for value in self.values]
+        if versions == self._versions or self.writable:
+            return
+        written = next(slot for slot in self.unit.slots if versions[slot.index] != self._versions[slot.index])
+        self._versions = versions
+        self.shard_versions = []  # so that it is not used again
+        if self.unit.mapping:
+            self.unit.mapping.discard_stray_writes()
+        refuse_write(written.name)
+
+
+def _autocast_will_copy(slot: Slot) -> bool:
+    kind = slot.unit.grid.device.type
+    return (
+        torch.is_autocast_enabled(kind)
+        and not slot.unit.settings.keep_weights
+        and len(slot.rows.shape) > 1
+        and slot.compute_dtype is torch.float32
+    )

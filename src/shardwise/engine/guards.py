@@ -1,0 +1,74 @@
+"""Checks around every optimizer's step, which is the last moment at which a mistake is harmless."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise import _torch
+from shardwise.engine import gradients
+from shardwise.engine.passes import gate_of_unit, passes
+from shardwise.engine.survey import successor
+from shardwise.engine.unit import Slot, slot_of
+from shardwise.errors import ShardingError
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _sharded(optimizer: Optimizer) -> list[Slot]:
+    slots = []
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if slot := slot_of(param):
+            slots.append(slot)
+        elif stale := successor(param):
+            raise ShardingError(
+                f"This optimizer was made before the model was sharded. It holds the old {stale.name}, and would "
+                "train nothing. Make the optimizer after shardwise.shard(model)."
+            )
+    return slots
+
+
+@_torch.untraced
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    slots = _sharded(optimizer)
+    units = {slot.unit for slot in slots}
+    if not units:
+        return
+    if any(gate_of_unit(unit).joined for unit in {unit.grid: unit for unit in units}.values()):
+        raise ShardingError(
+            "An optimizer step inside `with shardwise.join(model):` cannot be right: a rank that has left would not "
+            "update its shards. Step after the block."
+        )
+    if any(unit in passes.held and passes.held[unit].pins for unit in units):
+        raise ShardingError(
+            "An optimizer step while the weights are gathered would leave the gathered copies stale. Step outside "
+            "the model's forward, and outside `with shardwise.gathered(...):`."
+        )
+    if _torch.in_backward():  # from a parameter's hook, when all ranks are done with it unless they diverge
+        if any(unit.settings.divergent for unit in units):
+            raise ShardingError("With divergent=True, other ranks may still need a weight. Step after backward.")
+        return
+    passes.pause()
+    for slot in slots:
+        if slot.unsynced is not None:
+            gradients.honour_zero_grad(slot.unit)
+        if slot.unsynced is not None:
+            raise ShardingError(
+                f"The gradient of {slot.name} is still on this rank alone, since its last backward ran under "
+                "no_sync. Run the last backward before each optimizer step outside it."
+            )
+
+
+@_torch.untraced
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    # Fused and foreach optimizers leave a DTensor's version as it was, and backward relies on it.
+    stepped = [slot.param for slot in _sharded(optimizer) if slot.param.grad is not None]
+    if stepped:
+        torch.autograd.graph.increment_version(stepped)

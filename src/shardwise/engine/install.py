@@ -1,0 +1,164 @@
+"""Turning a surveyed model into a sharded one, in place."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Collection
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.device import host_empty
+from shardwise.engine import guards
+from shardwise.engine.entries import intercept
+from shardwise.engine.gate import Gate
+from shardwise.engine.grid import Grid
+from shardwise.engine.settings import Settings
+from shardwise.engine.sites import Parameters, Site, site_of
+from shardwise.engine.survey import Entry, Survey, replaced, successor
+from shardwise.engine.unit import Slot, Unit, as_parameter
+from shardwise.errors import ShardingError
+
+
+def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods: Collection[str] = ()) -> None:
+    """A collective call. Parameters that are sharded already stay as they are; new ones below them join their units.
+
+    Every rank gets rank 0's values, one parameter at a time. What is on the meta device there stays on it.
+    """
+    guards.watch_optimizers()
+    entries = [entry for entries in survey.units.values() for entry in entries]
+    tensors = {entry.name: entry.param.is_meta for entry in entries}
+    tensors |= {name: buffer.is_meta for name, buffer in survey.model.named_buffers()}
+    on_meta = set(gate.share([name for name, meta in tensors.items() if meta] if gate.rank == 0 else None)[0])
+    sites, fresh = _make_sites(survey, grid, settings)
+    for module, its_entries in survey.units.items():
+        site = sites[module]
+        if site.unit is None or site.unit.grid.mesh != grid.mesh:
+            gate.units_made += 1
+            site.unit = Unit("", zlib.crc32(f"unit {gate.units_made}".encode()), grid, settings, gate.enroll)
+        site.is_boundary = True
+        for entry in its_entries:
+            _shard_parameter(gate, site.unit, entry, entry.name in on_meta)
+        site.unit.reshaped()
+        if not any(slot.local.is_meta for slot in site.unit.slots):
+            site.unit.place()
+    _move_the_rest(gate, survey, fresh, settings, on_meta)
+    for module, site in sites.items():
+        _finish_site(module, site, survey.names[module])
+        if module in fresh:
+            site.recompute = settings.recompute and site.is_boundary and not site.is_root and _is_block(module)
+        intercept(module, site, methods)
+    Parameters.changes += 1
+
+
+def _make_sites(survey: Survey, grid: Grid, settings: Settings) -> tuple[dict[nn.Module, Site], set[nn.Module]]:
+    """Returns all the sites, and the modules that no earlier call has covered."""
+    sites, fresh = {}, set()
+    covered = {inner for module in survey.names if (s := site_of(module)) and s.is_root for inner in module.modules()}
+    for module, name in survey.names.items():
+        site = site_of(module)
+        if module not in covered:
+            fresh.add(module)
+        if site is None and (module is survey.model or next(module.parameters(), None) is not None):
+            site = Site(module, name, grid, settings)
+            if survey.exempt.get(module):
+                site.exempt_dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
+        if site is not None:
+            site.ignored |= {key for key, param in dict.items(site.parameters) if param in survey.ignored}
+            sites[module] = site
+    sites[survey.model].is_root = sites[survey.model].is_boundary = True
+    return sites, fresh
+
+
+def _finish_site(module: nn.Module, site: Site, name: str) -> None:
+    """Names are relative to the outermost model so far."""
+    site.name = name
+    for key, param in list(dict.items(site.parameters)):
+        if param is not None and (slot := successor(param)):  # it may be tied to one that an earlier call sharded
+            dict.__setitem__(site.parameters, key, slot.param)
+    site.parameters.bind()
+    for key, slot in site.parameters.slots.items():
+        if slot.homes[0][0] is site.parameters or len(slot.homes) == 1:
+            slot.name = f"{name}.{key}".lstrip(".")
+    if site.unit is not None:
+        site.unit.name = name or f"{type(module).__name__} (root)"
+    if isinstance(module, nn.RNNBase):
+        _torch.forget_cached_weights(module)
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Recomputing a lone layer saves nothing, and recomputing a unit of units would do their work twice more."""
+    inner = [site for child in module.modules() if child is not module and (site := site_of(child))]
+    return bool(inner) and not any(site.is_boundary for site in inner)
+
+
+def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool) -> None:
+    old, grid = entry.param, unit.grid
+    spec = _torch.dtensor_spec(grid.mesh, grid.placements(old.shape), old.shape, old.dtype)
+    if meta:
+        param = as_parameter(torch.empty(grid.rows(old.shape).local_shape, dtype=old.dtype, device="meta"), spec, old)
+    else:
+        param = as_parameter(_own_rows(unit, _from_rank_zero(gate, old)), spec, old)
+        if old.grad is not None:
+            param.grad = _torch.make_dtensor(_own_rows(unit, _from_rank_zero(gate, old.grad)), spec)
+    _torch.move_gradient_hooks(old, param)
+    replaced[old] = weakref.ref(Slot(unit, entry.name, param, entry.exempt))
+    if old.requires_grad:
+        name = entry.name
+        old.register_hook(lambda _: _refuse_stale(name))
+    for module, key in entry.homes:
+        dict.__setitem__(module._parameters, key, param)
+
+
+def _refuse_stale(name: str) -> NoReturn:
+    raise ShardingError(
+        f"The loss depends on {name} as it was before sharding, a tensor that is no longer trained. Something kept "
+        "it, in a list or a closure. Read it from its module each time."
+    )
+
+
+def _own_rows(unit: Unit, whole: Tensor) -> Tensor:
+    rows = unit.grid.rows(whole.shape)
+    part = whole[slice(*rows.span)] if rows.ranks > 1 else whole
+    if unit.settings.offload:
+        return host_empty(part.shape, part.dtype, unit.grid.device).copy_(part)
+    return part.clone()
+
+
+def _from_rank_zero(gate: Gate, tensor: Tensor) -> Tensor:
+    """Rank 0's values, contiguous, on this rank's device. `tensor` itself is left as it is."""
+    if gate.rank == 0 or (gate.team.backend == "fake" and not tensor.is_meta):
+        whole = tensor.detach().to(gate.device).resolve_conj().contiguous()
+    else:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=gate.device)
+    if gate.size > 1 and whole.numel():
+        with gate.team.watch.waiting("shard"):
+            dist.broadcast(whole.view(-1).view(torch.uint8), gate.ranks[0], group=gate.group)
+    return whole
+
+
+def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: Settings, on_meta: set[str]) -> None:
+    """Buffers get rank 0's values. Ignored parameters only move."""
+    skipped = {id(buffer) for name, buffer in survey.model.named_buffers() if name in on_meta}
+    done: dict[Tensor, Tensor] = {}
+    for module in (module for module in survey.names if module in fresh):
+        for key, buffer in module._buffers.items():
+            if buffer is None or id(buffer) in skipped:
+                continue
+            if buffer not in done:
+                own = buffer in survey.ignored or buffer.layout is not torch.strided
+                value = buffer.to(gate.device) if own else _from_rank_zero(gate, buffer)
+                if settings.precision.buffers and buffer.is_floating_point() and module not in survey.exempt:
+                    value = value.to(settings.precision.buffers)
+                stays = value.device == buffer.device and value.dtype == buffer.dtype
+                if stays and not own and not torch.equal(buffer, value):
+                    buffer.data = value  # the same object, for whoever else holds it
+                done[buffer] = buffer if stays else value
+            module._buffers[key] = done[buffer]
+    for param in survey.ignored:
+        if isinstance(param, nn.Parameter) and not param.is_meta and param.device.type != gate.device.type:
+            param.data = param.data.to(gate.device)

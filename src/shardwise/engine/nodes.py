@@ -1,0 +1,118 @@
+"""The two autograd nodes of a gather. The reduce is their derivative.
+
+    shards -> Start -> token -> Wait -> whole weights
+
+Backward through `Wait` launches the reduce, and backward through `Start` waits for it. All state is per call and
+lives in the graph, so any order of forwards and backwards is right without a special case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.gradients import as_gradient
+from shardwise.engine.layout import bits
+from shardwise.engine.transfers import Reduce
+from shardwise.engine.unit import Unit
+from shardwise.errors import ShardingError
+
+# Launches a reduce. Gives it with the parameters whose shards go to autograd, or None if it is put off.
+Launch = Callable[["Flow", dict[int, Tensor]], tuple[Reduce, int] | None]
+
+
+class Flow:
+    """What the two nodes of one call share. It holds no weights."""
+
+    def __init__(self, unit: Unit, mask: int, versions: list[int], launch: Launch) -> None:
+        self.unit = unit
+        self.mask = mask
+        self.slots = [unit.slots[index] for index in bits(mask)]
+        self.versions = versions
+        self.launch = launch
+        self.reduces: list[tuple[Reduce, int] | None] = []  # a stack, since a reentrant backward may nest
+
+
+def track(flow: Flow, make_wholes: Callable[[], Sequence[Tensor]], after: int | None) -> tuple[Sequence[Tensor], int]:
+    """Join fresh whole weights to their shards in the graph. Returns them and their `Wait` node's priority.
+
+    `after` is that priority for the unit before. Waiting only once that unit's gradients are done is what makes
+    the reduce overlap them. It affects speed alone.
+    """
+    with torch.enable_grad():  # a forward under no_grad may switch gradients back on inside
+        token = _Start.apply(flow, *(slot.param for slot in flow.slots))
+        wholes = _Wait.apply(flow, token, make_wholes)
+    if after:
+        _torch.set_priority(token.grad_fn, after - 1)
+    return wholes, _torch.priority(wholes[0].grad_fn)
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flow: Flow, *params: Tensor) -> Tensor:
+        ctx.flow = flow
+        return _token(flow)
+
+    @staticmethod
+    @_torch.never_compiled
+    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+        flow: Flow = ctx.flow
+        launched = flow.reduces.pop()
+        if launched is None:
+            return (None,) * (1 + len(flow.slots))
+        reduce, mask = launched
+        with _torch.outside_user_modes():
+            shards = reduce.result()
+        grads = [as_gradient(slot, shards.pop(slot.index)) if mask >> slot.index & 1 else None for slot in flow.slots]
+        if torch.is_grad_enabled():
+            grads = [
+                g if g is None else _Final.apply(s.name, s.param, g) for s, g in zip(flow.slots, grads, strict=True)
+            ]
+        return None, *grads
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flow: Flow, token: Tensor, make_wholes: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+        ctx.flow = flow
+        ctx.set_materialize_grads(False)  # an unused parameter must stay recognisable
+        return tuple(make_wholes())
+
+    @staticmethod
+    @_torch.never_compiled
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor, None]:
+        flow: Flow = ctx.flow
+        with _torch.outside_user_modes(), torch.no_grad():
+            dense = {slot.index: _plain(grad) for slot, grad in zip(flow.slots, grads, strict=True) if grad is not None}
+            flow.reduces.append(flow.launch(flow, dense))
+            return None, _token(flow), None
+
+
+class _Final(torch.autograd.Function):
+    """Marks a sharded gradient under `create_graph`, so that differentiating it is an error and not a zero."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, param: Tensor, grad: Tensor) -> Tensor:
+        ctx.parameter = name
+        return grad.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise ShardingError(
+            f"The gradient of {ctx.parameter} is an average over ranks and cannot be differentiated again. Take it "
+            "with respect to the whole weights, inside `with shardwise.gathered(model):`."
+        )
+
+
+def _token(flow: Flow) -> Tensor:
+    return torch.empty(0, device=flow.unit.grid.device)  # on the device, so that its thread runs both nodes
+
+
+def _plain(grad: Tensor) -> Tensor:
+    if grad.layout is not torch.strided:
+        grad = grad.to_dense()
+    return grad.detach() if grad.requires_grad else grad

@@ -1,0 +1,302 @@
+"""What this process is doing: the running pass, and the units that are whole in it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.calls import Call
+from shardwise.engine.gate import Gate, all_gates, gate_of_mesh, summary
+from shardwise.engine.nodes import Flow, track
+from shardwise.engine.status import BACKWARD, FORWARD, Activity
+from shardwise.engine.transfers import Reduce
+from shardwise.engine.unit import Slot, Unit
+from shardwise.engine.weights import Listed
+from shardwise.errors import RankError, ShardingError
+
+
+def changed_since_forward(name: str) -> ShardingError:
+    return ShardingError(
+        f"{name} is needed for a gradient, but has been modified by an inplace operation since the forward that "
+        "used it. Run backward before the optimizer step, or run the forward again after it."
+    )
+
+
+class Passes:
+    """There is one, since a backward can run through every model in the process."""
+
+    def __init__(self) -> None:
+        self.depth = 0  # calls into a model that have not returned
+        self.forwards = 0  # those of them that are forwards
+        self.lists_whole = 0  # those under which `parameters()` always means whole weights
+        self.blocks = 0  # open `gathered` blocks
+        self.held: dict[Unit, Call] = {}  # least recently used first
+        self._thread = 0
+        self._activity: Activity | None = None
+        self._suspended: Activity | None = None  # a method's, while a backward runs inside it
+        self._gates: dict[Gate, None] = {}  # those at which the pass has begun
+        self._backward: weakref.ref[Callable[[], None]] | None = None
+        self._lap: set[object] = set()  # the modules that the outermost method has called in this round
+        self._since_backward: set[int] = set()
+        self._priority: int | None = None
+        self._listed: dict[Slot, Tensor] = {}
+
+    # ---- beginning and ending
+
+    def enter(self, activity: Activity, module: object = None) -> bool:
+        """A call into a model begins: the forward of `module`, or another method. Returns whether it begins a pass."""
+        if _torch.in_backward():
+            self._notice_backward()
+        elif self._backward:
+            self._backward_failed(self._backward)
+        elif self.depth and threading.get_ident() != self._thread:
+            raise ShardingError("Two threads are running sharded models at once. Their collectives would interleave.")
+        outermost = self._activity is None
+        if outermost:
+            self._begin(activity)
+            self._since_backward.add(activity.variant)
+        if module is not None and not self.forwards and not self._backward:
+            if module in self._lap:
+                self._next_lap()
+            self._lap.add(module)
+        self.depth += 1
+        self.forwards += module is not None
+        return outermost
+
+    def leave(self, outermost: bool, forward: bool, error: BaseException | None) -> None:
+        self.depth -= 1
+        self.forwards -= forward
+        if self._backward and not _torch.in_backward():
+            self._backward_failed(self._backward)
+        if not outermost:
+            return
+        try:
+            if error is None:
+                self._end(keep=torch.is_grad_enabled())
+            else:
+                self._abandon(error)
+        finally:
+            self._activity = None
+
+    @contextlib.contextmanager
+    def running(self, activity: Activity) -> Iterator[None]:
+        outermost, failure = self.enter(activity), None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self.leave(outermost, False, failure)
+
+    def gate(self, gate: Gate, divergent: bool = False) -> Gate:
+        """Take the running pass to this gate, whether or not it will need anything there."""
+        if gate not in self._gates:
+            assert self._activity is not None
+            gate.begin(self._activity, divergent)
+            self._gates[gate] = None
+        return gate
+
+    def pause(self) -> None:
+        """Finish all communication and drop what is whole, so that shards may be read or written."""
+        if self._backward and not _torch.in_backward():
+            self._backward_failed(self._backward)
+        self._end(keep=False)
+        for gate in all_gates():
+            gate.recover()
+
+    def abandon_at(self, gate: Gate, activity: Activity, error: BaseException) -> None:
+        """Let the other ranks hear of an error that came between passes, unless they already will."""
+        if self._backward:
+            self._backward_failed(self._backward)
+        if not isinstance(error, RankError) and not gate.abandoned:
+            gate.begin_again(activity)
+            gate.abandon(summary(error))
+
+    def reach_backward(self, gate: Gate, divergent: bool) -> None:
+        self._notice_backward()
+        self.gate(gate, divergent)
+
+    def _begin(self, activity: Activity) -> None:
+        self._activity, self._thread = activity, threading.get_ident()
+        self._priority = None
+        self._drop_idle(lambda call: activity.kind == BACKWARD and call.shard_versions == call.unit.versions())
+
+    def _next_lap(self) -> None:
+        """A method loops, as `generate` does. Each turn is a round, so one plan fits any number of them."""
+        assert self._activity is not None
+        if self._activity.variant >= 0:
+            self._activity = self._activity._replace(variant=~self._activity.variant)
+        self._lap.clear()
+        self._at_gates(lambda gate: gate.end(more=True))
+        for gate in self._gates:
+            gate.begin_again(self._activity)
+
+    def _end(self, keep: bool, flush: bool = False) -> None:
+        """With `keep`, the last units stay whole for the backward, which starts with them."""
+        try:
+            for call in self.held.values():
+                call.check_unwritten()
+                if not call.pins:
+                    call.weights = None
+            self._drop_idle(lambda call: keep and not call.unit.settings.keep_weights)
+            if flush:
+                self._at_gates(Gate.flush)
+            self._at_gates(self._end_at)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._listed.clear()
+        self._lap.clear()
+
+    def _end_at(self, gate: Gate) -> None:
+        del self._gates[gate]
+        try:
+            gate.end()
+        except BaseException:
+            if gate.in_round:
+                self._gates[gate] = None
+            raise
+
+    def _at_gates(self, action: Callable[[Gate], object]) -> None:
+        with _torch.outside_user_modes(), torch.no_grad():
+            for gate in [gate for gate in all_gates() if gate in self._gates]:
+                action(gate)
+
+    def _abandon(self, error: BaseException | None) -> None:
+        gates, self._gates = self._gates, {}
+        self.held = {unit: call for unit, call in self.held.items() if call.pins}
+        self._listed.clear()
+        self._lap.clear()
+        for gate in gates:
+            if gate.in_round or not isinstance(error, RankError):  # else every rank has had that error
+                gate.abandon(summary(error) if error else "an error")
+
+    # ---- backward, which we see only from inside
+
+    def _notice_backward(self) -> None:
+        if self._backward or self.forwards:  # one that a forward runs is part of that forward's pass
+            return
+        if self._activity:
+            self._end(keep=True)
+        self._suspended = self._activity
+        self._begin(Activity(BACKWARD, "backward", hash(frozenset(self._since_backward))))
+        self._since_backward.clear()
+
+        @_torch.never_compiled
+        def finish() -> None:
+            self._backward = None
+            try:
+                self._end(keep=False, flush=not _torch.backward_has_targets())
+            finally:
+                self._activity = self._suspended
+
+        self._backward = weakref.ref(finish, self._backward_failed)
+        _torch.after_backward(finish)
+
+    def _backward_failed(self, backward: object) -> None:
+        if backward is self._backward:
+            self._backward, self._activity = None, self._suspended
+            self._abandon(None)
+
+    def _reduce(self, flow: Flow, grads: dict[int, Tensor]) -> tuple[Reduce, int] | None:
+        unit = flow.unit
+        self._notice_backward()
+        gate = self.gate(gate_of_unit(unit))
+        if unit.settings.keep_weights:  # otherwise each weight is checked when it is asked for
+            for slot, then, now in zip(unit.slots, flow.versions, unit.versions(), strict=False):
+                if then != now:
+                    raise changed_since_forward(slot.name)
+        self._drop_idle(lambda call: call.unit is not unit)
+        for_caller = _torch.backward_has_targets()
+        if unit.settings.sync or for_caller:
+            return gate.reduce(unit, flow.mask, grads, for_caller)
+        gate.keep_back(unit, grads)
+        return None
+
+    # ---- whole weights
+
+    def call(self, unit: Unit) -> Call:
+        """The unit, whole. It stays so until another is gathered, or for as long as it is pinned."""
+        backward = _torch.in_backward()
+        if backward:
+            self._notice_backward()
+        call = self.held.pop(unit, None)
+        if call is not None:
+            self.held[unit] = call
+            if call.pins:
+                return call
+        gate = self.gate(gate_of_unit(unit))
+        if call is not None and call.shard_versions and gate.in_round:
+            return call
+        with _torch.outside_user_modes(), torch.no_grad():
+            if call is not None and call.shard_versions:
+                gate.visit(unit)
+                return call
+            idle = [call for call in self.held.values() if not call.pins and call.unit is not unit]
+            kept = idle[-1:] if backward else []  # there, a unit and one nested in it take turns
+            self._drop_idle(kept.__contains__)
+            del idle, kept, call
+            self.held[unit] = Call(unit, gate.gather(unit))
+        return self.held[unit]
+
+    def tracked(self, call: Call) -> list[Tensor]:
+        """The call's weights, joined to their shards in the graph."""
+        if call.weights is None or (not call.pins and call.mask != call.unit.trainable()):
+            with _torch.outside_user_modes():
+                self._priority = call.track(self._reduce, self._priority)
+        assert call.weights is not None
+        return call.weights
+
+    def read(self, slot: Slot) -> Tensor:
+        if self._activity is None and not _torch.in_backward() and slot.unit not in self.held:
+            raise ShardingError(
+                f"{slot.name} was listed during a forward and used after it, when it is sharded again. List the "
+                "parameters anew, or use it inside `with shardwise.gathered(module):`."
+            )
+        return self.tracked(self.call(slot.unit))[slot.index]
+
+    def listed(self, slot: Slot) -> Tensor:
+        """What `parameters()` yields during a pass. It is one object for a tied parameter, as the original is."""
+        call = self.held.get(slot.unit)
+        if call is not None and call.pins:
+            return self.tracked(call)[slot.index]
+        if slot not in self._listed:
+            with _torch.outside_user_modes():
+                make = lambda: [Listed.of(slot, self.read)]
+                # A custom autograd function takes it as it is, so it needs its own way back to the shard.
+                flow = Flow(slot.unit, 1 << slot.index, slot.unit.versions(), self._reduce)
+                self._listed[slot] = (track(flow, make, None)[0] if slot.param.requires_grad else make())[0]
+        return self._listed[slot]
+
+    def computing(self) -> bool:
+        """Whether reading a weight here means the whole tensor."""
+        return (self.depth > 0 and threading.get_ident() == self._thread and not _torch.in_backward()) or (
+            _torch.computing_gradients()
+        )
+
+    def _drop_idle(self, keep: Callable[[Call], bool]) -> None:
+        for unit, call in list(self.held.items()):
+            if not call.pins and not keep(call):
+                del self.held[unit]
+                call.check_unwritten()
+
+
+def gate_of_unit(unit: Unit) -> Gate:
+    return gate_of_mesh(unit.grid.mesh)
+
+
+def forward_activity(label: str, *facts: Any) -> Activity:
+    return Activity(FORWARD, label, zlib.crc32(repr((label, torch.is_grad_enabled(), facts)).encode()))
+
+
+passes = Passes()
+Gate.pause = passes.pause

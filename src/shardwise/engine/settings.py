@@ -1,0 +1,58 @@
+"""The options of a unit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Mixed precision. The shards, and so the optimizer, keep the model's own dtype.
+
+        shardwise.shard(model, precision=shardwise.Precision(compute=torch.bfloat16))
+
+    Args:
+        compute: The dtype in which floating-point weights are gathered and used.
+        reduce: The dtype in which gradients are sent and summed. By default, that of the shards.
+        buffers: The dtype to convert floating-point buffers to. By default they are left as they are.
+        output: The dtype to convert the model's floating-point outputs to.
+        inputs: Whether each unit's floating-point inputs are converted to `compute`.
+        exempt: Modules, or classes of them, that go on computing in their own dtype.
+    """
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    buffers: torch.dtype | None = None
+    output: torch.dtype | None = None
+    inputs: bool = True
+    exempt: tuple[type[nn.Module] | nn.Module, ...] = field(default=(_torch.BatchNorm,), repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("compute", "reduce", "buffers", "output"):
+            dtype = getattr(self, name)
+            if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+                raise ValueError(f"Precision({name}={dtype!r}): give a floating-point dtype, like torch.bfloat16.")
+        object.__setattr__(self, "exempt", tuple(self.exempt))
+
+    def exempts(self, module: nn.Module) -> bool:
+        return any(isinstance(module, one) if isinstance(one, type) else module is one for one in self.exempt)
+
+
+@dataclass
+class Settings:
+    """Shared by the units of one `shard` call. All ranks may change it, alike, between passes."""
+
+    keep_weights: bool = False  # from forward to backward
+    precision: Precision = field(default_factory=Precision)
+    offload: bool = False
+    recompute: bool = False
+    divergent: bool = False
+    forward_prefetch: int = 1
+    backward_prefetch: Literal["pre", "post"] | None = "pre"
+    sync: bool = True  # False inside `no_sync`

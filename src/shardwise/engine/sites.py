@@ -1,0 +1,174 @@
+"""What the engine keeps on each module, and how a module's parameter names come to mean whole weights."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.engine.grid import Grid
+from shardwise.engine.passes import passes
+from shardwise.engine.settings import Settings
+from shardwise.engine.unit import Slot, Unit, slot_of
+from shardwise.engine.weights import refuse_write
+from shardwise.errors import ShardingError
+
+SITE = "_shardwise"
+
+
+def site_of(module: nn.Module) -> Site | None:
+    return vars(module).get(SITE)
+
+
+class Parameters(dict[str, Any]):
+    """A module's `_parameters`. At rest it gives shards and never communicates. During a pass it gathers."""
+
+    changes = 0  # counts, for all modules, what makes a cached `Region` stale
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.slots: dict[str, Slot] = {}
+
+    def bind(self) -> None:
+        """Find out anew which names hold sharded parameters."""
+        for name, slot in self.slots.items():
+            slot.homes = [home for home in slot.homes if home[0] is not self or home[1] != name]
+        self.slots = {name: slot for name, value in dict.items(self) if (slot := slot_of(value))}
+        for name, slot in self.slots.items():
+            slot.homes.append((self, name))
+
+    @_torch.untraced
+    def __getitem__(self, name: str) -> Any:
+        value, slot = super().__getitem__(name), self.slots.get(name)
+        if slot is not None and slot.param is value and passes.computing():
+            return passes.read(slot)
+        return value
+
+    @_torch.untraced
+    def items(self) -> Any:
+        # In a method that only happens to take a tensor, code under no_grad is after the shards: a moving average.
+        if passes.computing() and (passes.lists_whole or torch.is_grad_enabled()):
+            return self._listed()
+        return super().items()
+
+    def _listed(self) -> Iterator[tuple[str, Any]]:
+        for name, value in super().items():
+            slot = self.slots.get(name)
+            yield name, passes.listed(slot) if slot is not None and slot.param is value else value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        slot = self.slots.get(name)
+        super().__setitem__(name, value)
+        Parameters.changes += 1
+        if slot is not None and isinstance(value, DTensor) and not slot_of(value) and _alike(value, slot.param):
+            slot.hold(value)  # as `load_state_dict(assign=True)` does; what was tied stays tied
+        self.bind()
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        Parameters.changes += 1
+        self.bind()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Parameters:
+        twin = memo[id(self)] = Parameters({})
+        for slot in self.slots.values():
+            copy.deepcopy(slot.unit, memo)
+        dict.update(twin, {name: copy.deepcopy(value, memo) for name, value in super().items()})
+        twin.bind()
+        return twin
+
+
+def _alike(one: DTensor, other: Tensor) -> bool:
+    ours, theirs = _torch.spec_of(one), _torch.spec_of(other)
+    return one.shape == other.shape and ours.placements == theirs.placements and ours.mesh == theirs.mesh
+
+
+class Site:
+    def __init__(self, module: nn.Module, name: str, grid: Grid, settings: Settings) -> None:
+        self.name = name
+        self.grid = grid
+        self.settings = settings
+        self.parameters = Parameters(module._parameters)
+        self.unit: Unit | None = None
+        self.is_root = False  # of a `shard` call
+        self.is_boundary = False  # a root or a unit's module: what is below it is gathered when it is called
+        self.recompute = False
+        self.exempt_dtype: torch.dtype | None = None  # set where a module is exempt from mixed precision
+        self.casts_inputs = False
+        self.ignored: set[str] = set()
+        self.own_methods: dict[str, Callable[..., Any]] = {}  # those that were set on the instance
+        self.shadowed: set[str] = set()
+        self.region: Region | None = None
+        self.outline: Outline | None = None
+        vars(module).update({SITE: self, "_parameters": self.parameters})
+
+    def __getstate__(self) -> dict[str, Any]:
+        if passes.blocks or passes.forwards:
+            raise ShardingError(
+                "A sharded model cannot be copied while its weights are gathered. Copy it outside its forward and "
+                "outside `gathered`; for a plain copy, load its state dict from inside `gathered` into a new model."
+            )
+        return vars(self) | {"region": None, "outline": None}
+
+
+class Outline:
+    """A model's tree of modules at one time, to notice cheaply that it has changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._changes = Parameters.changes
+        self._children = [(module._modules, list(module._modules.values())) for module in model.modules()]
+
+    def holds(self) -> bool:
+        return self._changes == Parameters.changes and all(list(now.values()) == then for now, then in self._children)
+
+
+class Region:
+    """Modules whose weights are put in place together."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.changes = Parameters.changes
+        sited = [(module, site) for module in dict.fromkeys(modules) if (site := site_of(module))]
+        self._members = [(vars(module), site.parameters) for module, site in sited]
+        self._recurrent = [module for module, _ in sited if isinstance(module, nn.RNNBase)]
+        self.units = list({slot.unit: None for _, site in sited for slot in site.parameters.slots.values()})
+
+    @classmethod
+    def below(cls, module: nn.Module) -> Region:
+        """The module, and what is under it down to the next units."""
+        modules = [module]
+        for parent in modules:
+            modules += [child for child in parent.children() if (site := site_of(child)) and not site.is_boundary]
+        return cls(modules)
+
+    def fill(self, weights: dict[Unit, list[Tensor]]) -> list[tuple[Any, dict[str, Any]]]:
+        """Give each module a plain dict of whole weights, which is fast to read and which dynamo can trace."""
+        undo = []
+        for state, parameters in self._members:
+            before = state["_parameters"]
+            whole = dict.copy(before)
+            for name, slot in parameters.slots.items():
+                if before is parameters:
+                    whole[name] = weights[slot.unit][slot.index]
+                elif passes.blocks and whole[name].dtype is slot.dtype is not slot.compute_dtype:
+                    whole[name] = whole[name].to(slot.compute_dtype)  # a forward inside `gathered`
+            state["_parameters"] = whole
+            undo.append((before, whole.copy()))
+        return undo
+
+    def restore(self, undo: list[tuple[Any, dict[str, Any]]], check: bool) -> None:
+        replaced = None
+        for (state, parameters), (before, filled) in zip(self._members, undo, strict=True):
+            whole, state["_parameters"] = state["_parameters"], before
+            if len(whole) != len(filled) or any(map(operator.is_not, whole.values(), filled.values())):
+                name = next(name for name in whole | filled if whole.get(name) is not filled.get(name))
+                replaced = parameters.slots[name].name if name in parameters.slots else f"The parameter {name!r}"
+        for module in self._recurrent:
+            _torch.forget_cached_weights(module)
+        if replaced and check:
+            refuse_write(replaced)

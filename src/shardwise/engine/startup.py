@@ -1,0 +1,87 @@
+"""Finding this rank's device, its process group and its mesh."""
+
+from __future__ import annotations
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise import _torch, device
+from shardwise.engine.gate import Gate, close_gates, gate_of_mesh, gate_of_ranks
+from shardwise.engine.grid import Grid
+from shardwise.errors import ShardingError
+from shardwise.transport.links import host_identity
+
+
+def open_gate(model: nn.Module, mesh: DeviceMesh | None, where: torch.device | str | int | None, offload: bool) -> Gate:
+    """The gate of the mesh, or else of all ranks. Starts the process group if there is none."""
+    if mesh is not None:
+        if not isinstance(mesh, DeviceMesh) or mesh.ndim > 2:
+            raise ValueError("mesh must be a DeviceMesh with one dimension (shard) or two (replicate, shard).")
+        if mesh.get_coordinate() is None:
+            raise ShardingError(f"Rank {dist.get_rank()} is not in the mesh. Only its ranks may shard with it.")
+        if where is not None and torch.device(where).type != mesh.device_type:
+            raise ValueError(f"device={where!r} does not fit a mesh of {mesh.device_type} devices. Pass one of them.")
+        if where is not None:
+            gate_of_ranks(tuple(sorted(mesh.mesh.flatten().tolist())), torch.device(where))
+        return gate_of_mesh(mesh)
+    chosen = device.claim(torch.device(where) if where is not None else _natural_device(model))
+    if not dist.is_initialized():
+        _start_process_group(chosen, offload)
+    return gate_of_ranks(tuple(range(dist.get_world_size())), chosen)
+
+
+def _natural_device(model: nn.Module) -> torch.device:
+    for param in model.parameters():
+        if param.device.type not in ("cpu", "meta"):
+            return torch.device(param.device.type)
+    kind = device.accelerator_type()
+    if kind is None:
+        return device.CPU
+    world = dist.group.WORLD
+    on_cpu = world is not None and _torch.backend_for(world, torch.device(kind)) in (None, "gloo")
+    return device.CPU if on_cpu else torch.device(kind)
+
+
+def _start_process_group(where: torch.device, offload: bool) -> None:
+    backend = dist.Backend.default_device_backend_map.get(where.type, "gloo")
+    if offload and backend != "gloo":  # stock clipping then communicates on the host
+        backend = f"cpu:gloo,{where.type}:{backend}"
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend)
+    elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ShardingError("WORLD_SIZE is set but RANK is not. Start the ranks with torchrun.")
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_stop_process_group, dist.group.WORLD)
+
+
+def _stop_process_group(world: object) -> None:
+    close_gates()
+    if dist.group.WORLD is world:
+        dist.destroy_process_group()
+
+
+def grid_for(gate: Gate, mesh: DeviceMesh | None, *, hybrid: bool, split: bool, share_memory: bool) -> Grid:
+    """A collective call. Models that are sharded alike share one grid, and so its streams and its memory."""
+    key = (mesh, hybrid and mesh is None, split, share_memory)
+    if key not in gate.grids:
+        if mesh is None:
+            mesh = _by_host(gate) if hybrid else init_device_mesh(gate.device.type, (gate.size,))
+        gate.grids[key] = Grid(gate.team, mesh, split=split, share_memory=share_memory)
+    return gate.grids[key]
+
+
+def _by_host(gate: Gate) -> DeviceMesh:
+    hosts = gate.share(host_identity())
+    each = hosts.count(hosts[0])
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(each)]:
+        raise ShardingError(
+            "strategy='hybrid' shards within each host, and needs the same number of ranks on each, numbered host by "
+            "host. Pass a mesh of the shape (replicas, shards)."
+        )
+    return init_device_mesh(gate.device.type, (gate.size // each, each), mesh_dim_names=("replicate", "shard"))

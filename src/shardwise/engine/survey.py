@@ -1,0 +1,136 @@
+"""Looking a model over before it is changed: what goes in which unit, and whether the ranks have the same model."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise.engine.gate import Gate
+from shardwise.engine.settings import Precision
+from shardwise.engine.sites import site_of
+from shardwise.engine.unit import Slot, slot_of
+from shardwise.errors import RankError, ShardingError
+
+replaced = WeakIdKeyDictionary()  # the parameters from before sharding that are still alive: a weak ref to the slot
+
+
+def successor(param: Tensor) -> Slot | None:
+    """The slot of a sharded parameter, or of the one that took this one's place."""
+    return slot_of(param) or (replaced[param]() if param in replaced else None)
+
+
+@dataclass
+class Entry:
+    """A parameter to be sharded. It does not hold the tensor, whose memory is to go as soon as it is replaced."""
+
+    name: str
+    exempt: bool
+    homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+    paths: list[tuple[nn.Module, ...]] = field(default_factory=list)  # the boundaries above each home
+
+    @property
+    def param(self) -> nn.Parameter:
+        module, key = self.homes[0]
+        return dict.__getitem__(module._parameters, key)  # type: ignore[return-value]
+
+    @property
+    def owner(self) -> nn.Module:
+        """A parameter that several units share belongs to the nearest one above them all."""
+        return next(module for module in reversed(self.paths[0]) if all(module in path for path in self.paths))
+
+
+class Survey:
+    def __init__(
+        self, model: nn.Module, units: Collection[nn.Module], ignored: set[Tensor], precision: Precision
+    ) -> None:
+        self.model = model
+        self.names = {module: name for name, module in model.named_modules()}
+        self.exempt: dict[nn.Module, bool] = {}  # from mixed precision: whether it is the outermost such module
+        self.ignored = ignored
+        self._boundaries = {model, *units}
+        self._precision = precision
+        self._entries: dict[int, Entry] = {}
+        self._walk(model, "", (), False)
+        self.units: dict[nn.Module, list[Entry]] = {}
+        for entry in self._entries.values():
+            self.units.setdefault(entry.owner, []).append(entry)
+
+    def _walk(self, module: nn.Module, prefix: str, path: tuple[nn.Module, ...], exempt: bool) -> None:
+        site = site_of(module)
+        if module in self._boundaries or (site and site.is_boundary):
+            path += (module,)
+        if exempt or (self._precision.compute and self._precision.exempts(module)):
+            self.exempt[module], exempt = not exempt, True
+        for key, param in dict.items(module._parameters):
+            if param is not None and not (param in self.ignored or successor(param) or (site and key in site.ignored)):
+                entry = self._entries.setdefault(id(param), Entry(prefix + key, exempt))
+                entry.homes.append((module, key))
+                entry.paths.append(path)
+        for key, child in module._modules.items():
+            if child is not None:
+                self._walk(child, f"{prefix}{key}.", path, exempt)
+
+    def check(self) -> None:
+        """Refuse what cannot be sharded, while the model is still as the user made it."""
+        for module, name in self.names.items():
+            if isinstance(module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel):
+                raise ShardingError(f"{name or 'The model'} is a {type(module).__name__}. Shard the plain module.")
+            if (
+                isinstance(module, nn.Embedding | nn.EmbeddingBag)
+                and module.max_norm
+                and id(module.weight) in self._entries
+            ):
+                raise ShardingError(
+                    f"{name or 'The model'} has max_norm, so its forward changes its weight in place, and each rank "
+                    "would change other rows of a copy. Drop max_norm and renormalise after each optimizer step."
+                )
+        memory: dict[tuple[torch.device, int], str] = {}
+        for entry in self._entries.values():
+            param = entry.param
+            if nn.parameter.is_lazy(param):
+                raise ShardingError(f"{entry.name} is lazy and has no shape yet. Run one forward before sharding.")
+            if isinstance(param, DTensor):
+                raise ShardingError(f"{entry.name} is a DTensor already. Leave it out with ignore=.")
+            if param.layout is not torch.strided or param.is_quantized:
+                raise ShardingError(f"{entry.name} is not a dense tensor and has no rows. Leave it out with ignore=.")
+            if type(param) is nn.Parameter and param.numel() and not param.is_meta:
+                other = memory.setdefault((param.device, param.data_ptr()), entry.name)
+                if other != entry.name:
+                    raise ShardingError(
+                        f"{other} and {entry.name} are two parameters on the same memory, and would come apart. Tie "
+                        "them as one (`b.weight = a.weight`), or give one of them a copy."
+                    )
+
+    def facts(self) -> Iterator[str]:
+        for entry in self._entries.values():
+            param = entry.param
+            notes = [f"in unit {self.names[entry.owner] or '(root)'}"]
+            notes += ["frozen"] * (not param.requires_grad) + ["exempt from mixed precision"] * entry.exempt
+            notes += [f"used in {len(entry.homes)} places"] * (len(entry.homes) > 1)
+            notes += ["with a gradient"] * (param.grad is not None)
+            yield f"parameter {entry.name} ({list(param.shape)}, {param.dtype}, {', '.join(notes)})"
+        for name, buffer in self.model.named_buffers():
+            yield f"buffer {name} ({list(buffer.shape)}, {buffer.dtype})"
+
+
+def agree(gate: Gate, facts: list[str]) -> None:
+    """Raise on every rank, naming the first fact that is not the same on all."""
+    digests = gate.share(hashlib.sha256("\n".join(facts).encode()).digest())
+    speakers: dict[bytes, int] = {}
+    for rank, digest in enumerate(digests):
+        speakers.setdefault(digest, rank)
+    if len(speakers) == 1:
+        return
+    ranks = list(speakers.values())[:2]
+    lists = gate.share(facts if gate.rank in ranks else None)
+    pairs = itertools.zip_longest(*(lists[rank] for rank in ranks), fillvalue="nothing more")
+    first = next(pair for pair in pairs if pair[0] != pair[1])
+    found = "; ".join(f"rank {gate.ranks[rank]} has {fact}" for rank, fact in zip(ranks, first, strict=True))
+    raise RankError(f"The ranks differ in their models or options: {found}. Build and shard the same model on all.")

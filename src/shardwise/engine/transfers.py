@@ -1,0 +1,235 @@
+"""The data movement of one gather and of one reduce."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.device import Lane, host_empty
+from shardwise.engine import spans
+from shardwise.engine.layout import Message, bits, messages
+from shardwise.engine.unit import Slot, Unit
+from shardwise.transport.c10d import Wait
+
+T = TypeVar("T")
+
+
+class Transfer(Generic[T]):
+    """Work in flight.
+
+    A subclass allocates its results in `__init__`, on the computing stream, and keeps them and its inputs until
+    `result` has made that stream wait. What it allocates in `_start` belongs to the lane.
+    """
+
+    kind: str
+
+    def __init__(self, unit: Unit, lane: Lane) -> None:
+        self.unit = unit
+        self._lane = lane
+        self._wait: Wait | None = None
+        self._mark: Any = None
+        self._result: T | None = None
+
+    def _start(self) -> Wait:
+        raise NotImplementedError
+
+    def _collect(self) -> T:
+        raise NotImplementedError
+
+    def _launch(self, nbytes: int) -> None:
+        with spans.span(self.kind, self.unit, nbytes), self._watched(), self._lane.running():
+            self._wait = self._start()
+            if self._lane.has_stream:  # nothing blocks there, so all of it can be queued now
+                self._wait()
+                self._wait, self._mark = None, self._lane.mark()
+
+    def result(self) -> T:
+        if self._result is None:
+            with spans.span(f"wait for {self.kind}", self.unit), self._watched():
+                if self._wait:
+                    self._wait()
+                    self._wait = None
+                self._lane.wait(self._mark)
+                self._result = self._collect()
+        return self._result
+
+    def _watched(self) -> Any:
+        return self.unit.grid.team.watch.waiting(f"{self.kind} {self.unit.name}")
+
+
+class Gather(Transfer[list[Tensor]]):
+    """Makes a unit's parameters whole, in the compute dtype or else as `stored`, and then in memory of their own."""
+
+    kind = "gather"
+
+    def __init__(self, unit: Unit, stored: bool) -> None:
+        super().__init__(unit, unit.grid.gather_lane)
+        self._wholes: list[Tensor] = []
+        self._buffers: dict[int, Tensor] = {}  # of the parameters that are sent: flat, and padded
+        self._copies: list[tuple[Tensor, Tensor]] = []  # of those that are at hand, in another dtype or place
+        for slot in unit.slots:
+            self._wholes.append(self._allocate(slot, slot.dtype if stored else slot.compute_dtype, stored))
+        if self._buffers or self._copies:
+            self._launch(sum(buffer.nbytes for buffer in self._buffers.values()))
+        else:
+            self._result = self._wholes
+
+    def _allocate(self, slot: Slot, dtype: torch.dtype, private: bool) -> Tensor:
+        rows, device = slot.rows, self.unit.grid.device
+        at_hand = slot.shared_whole if slot.split else slot.local
+        if at_hand is not None and at_hand.dtype is dtype and not private:
+            if slot.split:
+                return at_hand
+            if at_hand.device == device and _fills_its_storage(at_hand):
+                return slot.mark(at_hand.detach())
+        buffer = torch.empty(rows.ranks * rows.chunk, dtype=dtype, device=device)
+        whole = buffer.as_strided(rows.shape, rows.strides).data  # no view, and with a version of its own
+        if at_hand is None:
+            self._buffers[slot.index] = buffer
+        else:
+            self._copies.append((whole, at_hand))
+        return whole if private else slot.mark(whole)
+
+    def _start(self) -> Wait:
+        transport, slots = self.unit.grid.routes.shards, self.unit.slots
+        copies, sent, packed = list(self._copies), [], []
+        for message in self._messages():
+            if len(message.members) == 1:
+                buffer = self._buffers[message.members[0]]
+            else:
+                buffer = torch.empty(transport.size * message.length, dtype=message.kind, device=self.unit.grid.device)
+                packed.append((message, buffer))
+            sent.append(buffer)
+            for index, offset in zip(message.members, message.offsets, strict=True):
+                rows = slots[index].rows
+                own = buffer.as_strided(rows.local_shape, rows.strides, transport.rank * message.length + offset)
+                copies.append((own, slots[index].local))
+        _copy_all(copies)
+        arrived = transport.all_gather(sent)
+
+        def wait() -> None:
+            arrived()
+            for message, buffer in packed:
+                targets = [self._buffers[index].view(transport.size, -1) for index in message.members]
+                torch.split_with_sizes_copy(buffer.view(transport.size, -1), message.chunks, dim=1, out=targets)
+
+        return wait
+
+    def _messages(self) -> list[Message[torch.dtype]]:
+        key = ("gather", *((index, buffer.dtype) for index, buffer in self._buffers.items()))
+        if key not in self.unit.layouts:
+            sizes = ((index, dtype, self.unit.slots[index].rows.chunk, dtype.itemsize) for index, dtype in key[1:])
+            self.unit.layouts[key] = messages(sizes, self.unit.grid.routes.shards.pack_below)
+        return self.unit.layouts[key]  # type: ignore[no-any-return]
+
+    def _collect(self) -> list[Tensor]:
+        self._buffers, self._copies = {}, []
+        return self._wholes
+
+
+class Reduce(Transfer[dict[int, Tensor]]):
+    """Averages whole gradients over the ranks and gives this rank's rows. A missing gradient counts as zeros."""
+
+    kind = "reduce"
+
+    def __init__(self, unit: Unit, mask: int, grads: dict[int, Tensor]) -> None:
+        super().__init__(unit, unit.grid.reduce_lane)
+        device = unit.grid.device
+        self._grads = grads
+        self._messages = self._layout(mask)
+        self._chunks = [torch.empty(message.length, dtype=message.kind[0], device=device) for message in self._messages]
+        self._on_host: list[Tensor] = []
+        if device.type != "cpu" and unit.slots[self._messages[0].members[0]].local.is_cpu:
+            self._on_host = [host_empty(chunk.shape, chunk.dtype, device) for chunk in self._chunks]
+        self._launch(sum(chunk.nbytes for chunk in self._chunks) * unit.grid.routes.shards.size)
+
+    def _layout(self, mask: int) -> list[Message[tuple[torch.dtype, bool]]]:
+        unit = self.unit
+        key = ("reduce", mask, unit.settings.precision.reduce)
+        if key not in unit.layouts:
+            slots = (unit.slots[index] for index in bits(mask))
+            sizes = ((s.index, (s.reduce_dtype, s.split), s.rows.chunk, s.reduce_dtype.itemsize) for s in slots)
+            unit.layouts[key] = messages(sizes, unit.grid.routes.shards.pack_below)
+        return unit.layouts[key]  # type: ignore[no-any-return]
+
+    def _start(self) -> Wait:
+        routes = self.unit.grid.routes
+        scale = 1 / routes.everyone.size
+        sources, scattered, replicated = [], [], []
+        for message, chunk in zip(self._messages, self._chunks, strict=True):
+            source = _real(self._flatten(message))
+            if message.kind[1]:
+                sources.append(source)
+                scattered.append(_real(chunk))
+            else:
+                replicated.append(torch.mul(source, scale, out=_real(chunk)))
+        waits = []
+        if scattered:
+            waits.append(routes.shards.reduce_scatter(sources, scattered, scale))
+            if routes.replicas.size > 1:
+                waits.pop()()  # now, since a later launch could come at another point on each rank
+                waits.append(routes.replicas.all_reduce(scattered))
+        if replicated and routes.everyone.size > 1:
+            waits.append(routes.everyone.all_reduce(replicated))
+
+        def wait() -> None:
+            for one in waits:
+                one()
+            _copy_all(zip(self._on_host, self._chunks, strict=False))
+
+        return wait
+
+    def _flatten(self, message: Message[tuple[torch.dtype, bool]]) -> Tensor:
+        dtype, slots, device = message.kind[0], self.unit.slots, self.unit.grid.device
+        grads = [self._grads.get(index) for index in message.members]
+        ranks = slots[message.members[0]].rows.ranks
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return torch.zeros(ranks * message.length, dtype=dtype, device=device)
+        if len(grads) == 1:
+            return present[0].to(dtype, memory_format=torch.contiguous_format).contiguous().view(-1)
+        common = present[0].dtype if all(grad.dtype is present[0].dtype for grad in present) else dtype
+        wholes = [
+            torch.zeros(slots[index].rows.shape, dtype=common, device=device) if grad is None else grad.to(common)
+            for index, grad in zip(message.members, grads, strict=True)
+        ]
+        if ranks == 1:
+            return torch.cat([whole.reshape(-1) for whole in wholes]).to(dtype)
+        packed = torch.empty(ranks, message.length, dtype=dtype, device=device)
+        return _torch.chunk_cat(wholes, 0, ranks, out=packed).view(-1)
+
+    def _collect(self) -> dict[int, Tensor]:
+        if self._on_host:
+            self._lane.block(self._mark)
+        shards = {}
+        for message, chunk in zip(self._messages, self._on_host or self._chunks, strict=True):
+            for index, offset in zip(message.members, message.offsets, strict=True):
+                slot = self.unit.slots[index]
+                shard = chunk.as_strided(slot.rows.local_shape, slot.rows.strides, offset)
+                shards[index] = shard if shard.dtype is slot.dtype else shard.to(slot.dtype)
+        self._grads, self._chunks, self._on_host = {}, [], []
+        return shards
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat.resolve_conj()).view(-1) if flat.is_complex() else flat
+
+
+def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    targets, sources = [], []
+    for target, source in pairs:
+        if target.device == source.device:
+            targets.append(target)
+            sources.append(source)
+        else:  # a copy that also converts would convert on the host, and so wait for the device
+            target.copy_(source if target.is_cpu else source.to(target.device, non_blocking=True), non_blocking=True)
+    if targets:
+        _torch.copy_each(targets, sources)

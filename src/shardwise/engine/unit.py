@@ -1,0 +1,180 @@
+"""Sharded parameters, and the units in which they are gathered."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.engine.grid import Grid
+from shardwise.engine.settings import Settings
+from shardwise.errors import ShardingError
+from shardwise.transport.shared import Mapping, aligned
+
+_slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()  # by the id of the parameter
+
+
+def slot_of(tensor: object) -> Slot | None:
+    slot = _slots.get(id(tensor))
+    return slot if slot is not None and slot.param is tensor else None
+
+
+def as_parameter(local: Tensor, spec: _torch.DTensorSpec, like: Tensor) -> nn.Parameter:
+    param = nn.Parameter(_torch.make_dtensor(local, spec), requires_grad=like.requires_grad)
+    vars(param).update(vars(like))
+    return param
+
+
+class Origin(NamedTuple):
+    """Says of a storage that it holds a whole weight, in order, in this dtype."""
+
+    slot: weakref.ref[Slot]  # a strong reference from a storage would be a cycle that the collector cannot see
+    dtype: torch.dtype
+
+
+class Slot:
+    """One parameter. It outlives the tensor in it, which the user may replace or convert."""
+
+    def __init__(self, unit: Unit, name: str, param: Tensor, exempt: bool) -> None:
+        self.unit = unit
+        self.index = len(unit.slots)
+        self.name = name
+        self.exempt = exempt  # from mixed precision
+        self.rows = unit.grid.rows(param.shape)
+        self.split = self.rows.ranks > 1
+        self.dtype = param.dtype
+        self.homes: list[tuple[dict[str, Any], str]] = []  # where modules keep it
+        self.unsynced: Tensor | None = None  # the whole gradient that `no_sync` has kept back
+        self.grad_seen: tuple[int, int] | None = None  # to notice a `zero_grad` meanwhile
+        self.shared_rows: Tensor | None = None  # in shared memory: this rank's rows, and all the rows
+        self.shared_whole: Tensor | None = None
+        self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
+        self.hold(param)
+        unit.slots.append(self)
+
+    def hold(self, param: Tensor) -> None:
+        self.param = param
+        self.attributes = {name: value for name, value in vars(param).items() if name != "_is_param"}
+        _slots[id(param)] = self
+        for home, name in self.homes:
+            dict.__setitem__(home, name, param)
+
+    @property
+    def local(self) -> Tensor:
+        return _torch.local_of(self.param)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self._lowered(self.unit.settings.precision.compute)
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self._lowered(self.unit.settings.precision.reduce)
+
+    def _lowered(self, dtype: torch.dtype | None) -> torch.dtype:
+        # One-byte floats are quantised weights, which mean nothing in another dtype without their scales.
+        applies = dtype and not self.exempt and self.dtype.is_floating_point and self.dtype.itemsize > 1
+        return dtype if dtype and applies else self.dtype
+
+    def mark(self, whole: Tensor) -> Tensor:
+        whole.untyped_storage().shardwise_origin = Origin(weakref.ref(self), whole.dtype)  # type: ignore[attr-defined]
+        return whole
+
+    def enter_shared_memory(self) -> None:
+        """Put the shard's values where the other ranks read them, and the shard itself if no alias would notice."""
+        assert self.shared_rows is not None
+        self.shared_rows.copy_(self.local)
+        self.mirrored = not (self.local.is_cpu and _torch.is_sole_owner(self.local))
+        if not self.mirrored:
+            self.local.data = self.shared_rows
+
+
+class Unit:
+    """Parameters that are gathered together. `uid` names it between ranks."""
+
+    def __init__(self, name: str, uid: int, grid: Grid, settings: Settings, enroll: Callable[[Unit], None]) -> None:
+        self.name = name
+        self.uid = uid
+        self.grid = grid
+        self.settings = settings
+        self.slots: list[Slot] = []
+        self.layouts: dict[Any, Any] = {}  # messages, cached by what they are for
+        self.mapping: Mapping | None = None
+        self.placed = False  # whether the ranks have settled where its shards lie
+        self._copies = 0
+        self._enroll = enroll
+        enroll(self)
+
+    def reshaped(self) -> None:
+        """Call this when slots were added or changed their dtype. To the other ranks it is then a new unit."""
+        self.uid = zlib.crc32(repr([slot.dtype for slot in self.slots]).encode(), self.uid)
+        self.layouts.clear()
+        self.placed = False
+
+    def trainable(self) -> int:
+        mask = 0
+        for slot in self.slots:
+            mask |= slot.param.requires_grad << slot.index
+        return mask
+
+    def versions(self) -> list[int]:
+        return [_torch.version(slot.param) for slot in self.slots]
+
+    def refresh(self) -> bool:
+        """Catch up with what the user has done to the parameters. Returns whether shards have left shared memory."""
+        if any(slot.local.dtype is not slot.dtype for slot in self.slots):
+            for slot in self.slots:
+                slot.dtype = slot.local.dtype
+            self.reshaped()
+        if not self.placed or self.mapping is None:
+            return False
+        moved = False
+        for slot in self.slots:
+            if slot.mirrored:
+                slot.enter_shared_memory()
+            elif slot.shared_rows is not None and slot.local.data_ptr() != slot.shared_rows.data_ptr():
+                moved = True  # the old shard may still be in use, so its memory cannot be
+        return moved
+
+    def place(self) -> None:
+        """Lay each parameter's shards side by side in shared memory, if there is any. A collective call."""
+        for slot in self.slots:
+            if slot.local.is_meta:
+                raise ShardingError(
+                    f"{slot.name} is on the meta device and has no values. Give it some before the first forward: "
+                    "pass init= to shardwise.shard, or call to_empty() on the model and initialise or load it."
+                )
+        split = [slot for slot in self.slots if slot.split]
+        sizes = [aligned(slot.rows.numel * slot.dtype.itemsize) for slot in split]
+        self.mapping = mapping = self.grid.routes.shards.map(sum(sizes)) if split else None
+        offset = 0
+        for slot, size in zip(split, sizes, strict=True):
+            rows, slot.mirrored = slot.rows, False
+            slot.shared_whole = slot.shared_rows = None
+            if mapping:
+                slot.shared_whole = slot.mark(mapping.tensor(offset, rows.shape, slot.dtype, writable=False))
+                if rows.local_numel:
+                    start = offset + rows.rank * rows.chunk * slot.dtype.itemsize
+                    slot.shared_rows = mapping.tensor(start, rows.local_shape, slot.dtype, writable=True)
+                    slot.enter_shared_memory()
+            offset += size
+        if mapping:
+            self.grid.team.exchange(None, "setting up shared memory")  # all have written before any reads
+        self.placed = True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
+        self._copies += 1
+        uid = zlib.crc32(f"copy {self._copies}".encode(), self.uid)
+        twin = memo[id(self)] = Unit(self.name, uid, self.grid, copy.deepcopy(self.settings, memo), self._enroll)
+        for slot in self.slots:
+            if id(slot.param) not in memo:  # DTensor's own would copy the mesh and the gradient too
+                local = torch.empty_like(slot.local, pin_memory=self.settings.offload and slot.local.is_pinned())
+                memo[id(slot.param)] = as_parameter(local.copy_(slot.local), _torch.spec_of(slot.param), slot.param)
+            Slot(twin, slot.name, memo[id(slot.param)], slot.exempt)
+        return twin

@@ -1,0 +1,1 @@
+"""Moving bytes between ranks. Nothing here knows about modules, parameters or autograd."""

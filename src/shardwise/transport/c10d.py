@@ -1,0 +1,137 @@
+"""The transport interface, and its two forms on a process group."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise import _torch
+
+if TYPE_CHECKING:
+    from shardwise.transport.shared import Mapping
+
+Wait = Callable[[], None]
+
+
+class Transport:
+    """Collectives on flat tensors, each made of one equal chunk a rank. This base class uses the backend's own.
+
+    Every method launches its work and returns a function that waits for it. The ranks must launch in the same
+    order; a wait then ends once all have launched, whether or not they wait too.
+    """
+
+    name = "c10d"
+    pack_below = 1 << 20  # bytes a rank, under which a copy costs less than a message
+
+    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
+        self.group = group
+        self.rank, self.size = group.rank(), group.size()
+        self.coalesces = self.averages = backend in ("nccl", "xccl")
+
+    def map(self, nbytes: int) -> Mapping | None:
+        """Memory that all the ranks can read and write, if this transport has any."""
+        return None
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Wait:
+        """Each rank has filled its own chunk of every buffer; fill in the others'."""
+        with self._one_launch(len(buffers)):
+            for buffer in buffers:
+                raw = buffer.view(torch.uint8)  # backends refuse some dtypes
+                _torch.all_gather_single(raw, raw.view(self.size, -1)[self.rank], group=self.group)
+        return _done
+
+    def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
+        """Set each chunk to `scale` times the sum of this rank's part of its source, over the ranks.
+
+        Sources are only read. One may be shorter than `size` chunks; what comes of the missing end is undefined.
+        """
+        before = 1.0
+        if not self.averages and any(source.dtype == torch.float16 for source in sources):
+            before = 1 / self.size  # the sum could overflow where the mean does not
+        after = scale * self.size if self.averages else scale / before
+        padded = [_padded(source, self.size * chunk.numel()) for source, chunk in zip(sources, chunks, strict=True)]
+        if before != 1:
+            padded = [source * before for source in padded]
+        op = dist.ReduceOp.AVG if self.averages else dist.ReduceOp.SUM
+        for dtype in dict.fromkeys(chunk.dtype for chunk in chunks):  # a coalesced launch has one dtype
+            pairs = [pair for pair in zip(chunks, padded, strict=True) if pair[0].dtype == dtype]
+            with self._one_launch(len(pairs)):
+                for chunk, source in pairs:
+                    _torch.reduce_scatter_single(chunk, source, op=op, group=self.group)
+        if abs(after - 1) > 1e-12:
+            for chunk in chunks:
+                chunk.mul_(after)
+        return _done
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> Wait:
+        """Sum in place, to the same bits on every rank."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            with self._one_launch(len(alike)):
+                for tensor in alike:
+                    dist.all_reduce(tensor, group=self.group)
+        return _done
+
+    def _one_launch(self, count: int) -> contextlib.AbstractContextManager[object]:
+        return _torch.coalesced(self.group) if self.coalesces and count > 1 else contextlib.nullcontext()
+
+
+class PointToPoint(Transport):
+    """For Gloo on the CPU, whose all-gather copies everything twice and whose reduce-scatter is an all-reduce."""
+
+    pack_below = 256 << 10
+
+    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
+        super().__init__(group, backend)
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def all_gather(self, buffers: Sequence[Tensor]) -> Wait:
+        chunks = [buffer.view(torch.uint8).view(self.size, -1).unbind() for buffer in buffers]
+        works = [self.group.recv([parts[peer]], peer, 0) for parts in chunks for peer in self.peers]
+        works += [self.group.send([parts[self.rank]], peer, 0) for parts in chunks for peer in self.peers]
+        return lambda: _wait_for(works)
+
+    def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
+        parts = [self.parts(source, chunk) for source, chunk in zip(sources, chunks, strict=True)]
+        sums = []  # the first peer's part arrives where the sum will be
+        for own, chunk in zip((split[self.rank] for split in parts), chunks, strict=True):
+            if own.numel():
+                sums.append([chunk[: own.numel()], *(torch.empty_like(own) for _ in self.peers[1:]), own])
+        works = [self.group.recv([terms[i]], peer, 0) for terms in sums for i, peer in enumerate(self.peers)]
+        works += [self.group.send([split[peer]], peer, 0) for split in parts for peer in self.peers if len(split[peer])]
+
+        def wait() -> None:
+            _wait_for(works)
+            for total, *others in sums:
+                total.mul_(scale)  # term by term, so that fp16 cannot overflow
+                for term in others:
+                    total.add_(term, alpha=scale)
+
+        return wait
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> Wait:
+        works = [self.group.allreduce([tensor]) for tensor in tensors]
+        return lambda: _wait_for(works)
+
+    def parts(self, source: Tensor, chunk: Tensor) -> Sequence[Tensor]:
+        """Each rank's part of `source`. The last ones may be short or empty."""
+        parts = source.split(chunk.numel())
+        return (*parts, *[source[:0]] * (self.size - len(parts)))
+
+
+def _done() -> None:
+    """The work is queued on the current stream, or is over."""
+
+
+def _wait_for(works: Sequence[dist.Work]) -> None:
+    for work in works:
+        work.wait()
+
+
+def _padded(source: Tensor, length: int) -> Tensor:
+    return source if len(source) == length else torch.nn.functional.pad(source, (0, length - len(source)))
