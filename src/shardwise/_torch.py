@@ -30,7 +30,6 @@ tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 
 # ---- tensors
 
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 subclasses_as_plain: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
 chunk_cat: Callable[..., Tensor] = torch._chunk_cat
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = cast(Any, torch._foreach_copy_)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.engine.unit import Origin, Slot
@@ -25,10 +25,8 @@ def origin_of(tensor: Tensor) -> Origin | None:
     return getattr(tensor.untyped_storage(), "shardwise_origin", None)
 
 
-class Whole(Tensor):
-    """A gathered weight. It is a plain tensor, except that a write through `.data` cannot go unnoticed."""
-
-    __torch_function__ = _torch.no_torch_function
+class Whole(nn.Parameter):
+    """A gathered weight. It computes as a plain tensor, but a write through `.data` cannot go unnoticed."""
 
     @property
     def data(self) -> Tensor:
@@ -104,29 +102,7 @@ class Listed(Tensor):
 
 _OF_THE_PARAMETER = frozenset({"grad", "requires_grad", "requires_grad_"})
 _METADATA = frozenset(
-    [
-        "dtype",
-        "device",
-        "shape",
-        "ndim",
-        "layout",
-        "size",
-        "dim",
-        "numel",
-        "nelement",
-        "element_size",
-        "itemsize",
-        "nbytes",
-        "is_floating_point",
-        "is_complex",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_sparse",
-        "is_nested",
-        "get_device",
-        "grad_fn",
-        "__len__",
-        "__hash__",
-    ]
+    {"dtype", "device", "shape", "ndim", "layout", "size", "dim", "numel", "nelement", "element_size", "itemsize"}
+    | {"nbytes", "is_floating_point", "is_complex", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested"}
+    | {"get_device", "grad_fn", "__len__", "__hash__"}
 )
