@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.amp.grad_scaler import OptState
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -232,3 +234,96 @@ def abort_group(group: dist.ProcessGroup, backend: str) -> None:
         if peer != group.rank():
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))
+
+
+# ---- gradients
+
+
+def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    """Each tensor's vector norm, summed in `dtype`, in one kernel where the device has one."""
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+def multiply_each_(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply each tensor by a 0-dim tensor on the same device, in one kernel where the device has one."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def unscale_and_check_(tensors: list[Tensor], factor: Tensor) -> Tensor:
+    """Multiply tensors of one device and dtype by `factor`. The 0-dim result is 1 if any was not finite, else 0."""
+    found = torch.zeros_like(factor)
+    try:
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
+    except NotImplementedError:  # not every device has this kernel for every dtype
+        found += torch.stack([tensor.isfinite().all() for tensor in tensors]).all().logical_not()
+        multiply_each_(tensors, factor)
+    return found
+
+
+class OpenGradScaler(torch.amp.GradScaler):
+    """torch's scaler, with its unscaling handed to a subclass. It also serves a rank that has scaled no loss."""
+
+    def _scale_device(self, params: list[Tensor]) -> torch.device:
+        """Where a rank that has scaled no loss keeps the scale."""
+        raise NotImplementedError
+
+    def _unscale_and_agree(self, optimizer: torch.optim.Optimizer, inverse: Tensor, scaled_here: bool) -> Tensor:
+        """Multiply the gradients by `inverse`. The result, on `inverse`'s device, is 1 after an overflow, else 0."""
+        raise NotImplementedError
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Divide the gradients by the scale, and learn whether any rank's overflowed."""
+        if not self._enabled:
+            return
+        record = self._per_optimizer_states[id(optimizer)]
+        if record["stage"] is not OptState.READY:
+            raise RuntimeError("unscale_() has already been called, or step() has, since the last update().")
+        scaled_here = self._scale is not None
+        if not scaled_here:
+            self._lazy_init_scale_growth_tracker(self._scale_device(optimizer.param_groups[0]["params"]))
+        assert self._scale is not None
+        found = self._unscale_and_agree(optimizer, self._scale.double().reciprocal().float(), scaled_here)
+        record.update(stage=OptState.UNSCALED, found_inf_per_device={found.device: found})
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale the gradients if that is still to do, and step unless any rank's overflowed."""
+        if self._enabled and "closure" not in kwargs:  # torch refuses a closure
+            record = self._per_optimizer_states[id(optimizer)]
+            if record["stage"] is OptState.READY:
+                self.unscale_(optimizer)
+            (found,) = record["found_inf_per_device"].values()
+            devices = {param.device for group in optimizer.param_groups for param in group["params"]}
+            # A fused optimizer would copy the flag to the host without waiting for it.
+            if record["stage"] is OptState.UNSCALED and devices != {found.device}:
+                record["stage"] = OptState.STEPPED
+                return None if found.item() else optimizer.step(*args, **kwargs)
+        return super().step(optimizer, *args, **kwargs)
+
+
+# ---- state dicts
+
+CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"  # the child of torch's activation-checkpointing wrapper
+
+
+def sharded_tensor_chunks(tensor: Tensor) -> dict[tuple[int, ...], Tensor] | None:
+    """The local chunks, by offset, of a ShardedTensor, as FSDP1's checkpoint helpers give. Otherwise None."""
+    if type(tensor).__name__ != "ShardedTensor":
+        return None
+    return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in cast(Any, tensor).local_shards()}
+
+
+def state_dict_metadata(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The modules' versions, by module name, that a state dict carries beside its entries."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def inside_checkpoint_helpers() -> bool:
+    """Whether `get_state_dict` or one of its kin is calling. They tell only torch's own FSDP what they want."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for frame in frames)
+
+
+def merged_mesh(mesh: DeviceMesh, groups: Sequence[tuple[str, ...]]) -> DeviceMesh:
+    """A mesh with one axis for each group of `mesh`'s named axes."""
+    axes = [mesh[names] if len(names) == 1 else mesh[names]._flatten("_".join(names)) for names in groups]
+    return axes[0] if len(axes) == 1 else DeviceMesh._concatenate(axes)

@@ -1,0 +1,104 @@
+"""Clip gradients by the norm that they would have unsharded."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from shardwise import _torch
+from shardwise.engine.gate import gate_for
+from shardwise.engine.pieces import piece_count
+from shardwise.optim.gradients import batches, settled, values
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients in place so that their joint norm is at most `max_norm`, and return that norm as it was.
+
+        loss.backward()
+        norm = shardwise.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    Call it on every rank. It makes one collective, and returns a plain tensor that is the same on every rank, in at
+    least single precision. A plain parameter among sharded ones is taken to be replicated, and counts once.
+
+    Args:
+        parameters: Sharded or plain, on any devices. Those without a gradient are passed over.
+        max_norm: The largest norm to let through.
+        norm_type: The order of the norm, as for `torch.nn.utils.clip_grad_norm_`: any number, or "inf".
+        error_if_nonfinite: Raise, on every rank and before any gradient is changed, if the norm is not finite.
+        foreach: Accepted for torch's signature. Fused kernels are used wherever the device has them.
+    """
+    params = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+    for param in params:
+        if not isinstance(param, Tensor):
+            raise TypeError(f"Expected parameters, but got a {type(param).__name__}. Pass model.parameters().")
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm is {max_norm}, which would flip or spoil the gradients. Pass a number from 0 up.")
+    if not params:
+        return torch.zeros(())
+    norm = _joint_norm(params, float(norm_type))
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The gradients' norm of order {norm_type} is non-finite ({norm.item()}), so they cannot be clipped. "
+            "Skip this step, or pass error_if_nonfinite=False to scale them by it anyway."
+        )
+    factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)  # torch's epsilon, for torch's result
+    for batch in batches(values(param.grad) for param in params if param.grad is not None):
+        _torch.multiply_each_(batch, factor.to(batch[0].device))
+    return norm
+
+
+def _joint_norm(params: list[Tensor], order: float) -> Tensor:
+    gate = gate_for(params)
+    rank, size, device = (0, 1, params[0].device) if gate is None else (gate.rank, gate.size, gate.device)
+    dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in params) else torch.float32
+
+    def slots() -> Tensor:
+        # Ranks fill slots of their own, and the collective sums: a MAX may drop a NaN, and powers may overflow.
+        filled = torch.zeros(size if order else len(params), dtype=dtype, device=device)
+        if order:
+            filled[rank] = _local_norm(params, order, size, filled)
+        else:  # torch takes the norm of the tensors' norms, which for order 0 counts the tensors that are not all zero
+            for index, param in enumerate(params):
+                if param.grad is not None:
+                    filled[index] = values(settled(param)).ne(0).any().to(filled)
+        return filled
+
+    if gate is None:
+        norms = slots()
+    else:
+        with gate.together(f"clip the gradients of {len(params)} parameters by their norm of order {order}"):
+            norms = slots()
+            dist.all_reduce(norms, group=gate.group)
+    norm: Tensor = vector_norm(norms, order)
+    # Below order 0, a rank with nothing to measure gives infinity. With no gradient anywhere the norm is 0.
+    return norm.masked_fill(norm.isinf(), 0) if order < 0 and all(p.grad is None for p in params) else norm
+
+
+def _local_norm(params: list[Tensor], order: float, ranks: int, like: Tensor) -> Tensor:
+    """This rank's share of the norm. A piece that n ranks hold counts one nth on each."""
+    by_copies: defaultdict[int, list[Tensor]] = defaultdict(list)
+    for param in params:
+        if param.grad is not None:
+            by_copies[ranks // piece_count(param)].append(values(settled(param)))
+    norms = [like.new_full((), 0.0 if order > 0 else math.inf)]  # what changes no norm
+    for copies, grads in by_copies.items():
+        for batch in batches(grads):
+            wide = torch.promote_types(batch[0].dtype, torch.float32)
+            norm = vector_norm(torch.stack(_torch.norm_of_each(batch, order, wide)), order)
+            norms.append(norm.to(like) * copies ** (-1 / order))
+    total: Tensor = vector_norm(torch.stack(norms), order)
+    return total
