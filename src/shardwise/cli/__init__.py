@@ -18,6 +18,7 @@ from shardwise.cli.usage import UsageError
 from shardwise.errors import ShardingError
 
 COMMANDS: list[str] = [  # one a line
+    "train",
 ]
 
 # Their messages say all there is to say. Anything else is a bug, and keeps its traceback.

@@ -1,0 +1,88 @@
+"""Train the built-in model, or fine-tune a causal language model from transformers.
+
+With no arguments this trains a small byte-level transformer on text that ships with Python.
+
+    shardwise train
+    shardwise train --model distilbert/distilgpt2 --data notes.txt --out runs/notes
+    torchrun --nnodes 2 --nproc-per-node 8 ... -m shardwise train --model ...
+
+With --out it saves as it goes and when told to stop, and the same command resumes.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import torch
+
+from shardwise.cli.launch import end_with_launcher, is_rank, launch
+from shardwise.cli.usage import UsageError, at_least
+from shardwise.device import accelerator_type
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = {"type": at_least(1), "metavar": "N"}
+    add = parser.add_argument_group("what to train").add_argument
+    add("--model", metavar="NAME_OR_FOLDER", help="a causal language model (default: the built-in one)")
+    add("--data", type=Path, metavar="FILE", help="plain text, or JSON Lines with a text field or chat messages")
+    add("--text-field", default="text", metavar="NAME", help="the JSON field that holds the text (default: text)")
+    add("--encoding", help="of a file that is neither UTF-8 nor UTF-16")
+    add("--lora", type=at_least(1), nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank: 16)")
+
+    add = parser.add_argument_group("how to train").add_argument
+    add("--nproc", **count, help="ranks to start (default: one for each GPU, or 2 on the CPU)")
+    add("--steps", **count, help="optimizer steps in all (default: one epoch of --data, or 300)")
+    add("--batch-size", **count, help="rows in one forward, over all ranks together (default: 8, built-in: 16)")
+    add("--accumulate", **count, default=1, help="forwards in one step (default: 1)")
+    add("--seq-len", **count, help="tokens in a row (default: 512, built-in: 96)")
+    add("--lr", type=at_least(0.0), help="peak learning rate (default: 5e-5, with LoRA: 3e-4, built-in: 4e-3)")
+    add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the arithmetic (default: fp32)")
+    add("--recompute", action="store_true", help="recompute activations in backward, to save memory")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="of weights, data order and dropout (default: 0)")
+
+    add = parser.add_argument_group("what to keep").add_argument
+    add("--out", type=Path, metavar="DIR", help="for checkpoints and the finished model, DIR/model")
+    add("--save-every", **count, default=100, help="steps between checkpoints (default: 100)")
+    add("--keep", **count, default=2, help="checkpoints to keep (default: 2)")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check(args)
+    if not is_rank():
+        return launch(args.argv, args.nproc or _gpus() or 2)
+    end_with_launcher()
+    from shardwise.cli.train.job import work
+
+    return work(args)
+
+
+def _check(args: argparse.Namespace) -> None:
+    """The mistakes that can be found before any rank starts."""
+    if args.model is not None:
+        if args.data is None or args.out is None:
+            raise UsageError("--model needs --data FILE to train on, and --out DIR for the result.")
+        for package in ["transformers", "peft"] if args.lora else ["transformers"]:
+            if importlib.util.find_spec(package) is None:
+                raise UsageError(f"--model needs {package}. Install the extra `hf`: pip install 'shardwise[hf]'.")
+    elif args.lora:
+        raise UsageError("--lora adapts a pretrained model. Name one with --model.")
+    if args.data is not None and not args.data.is_file():
+        problem = "is not a regular file" if args.data.exists() else "does not exist"
+        raise UsageError(f"--data {args.data} {problem}. Give one plain-text or JSON Lines file.")
+    if args.out is not None and args.out.exists() and not args.out.is_dir():
+        raise UsageError(f"--out {args.out} is a file. Give a folder, new or from an earlier run.")
+    if args.encoding is not None:
+        try:
+            " ".encode(args.encoding)
+        except LookupError:
+            raise UsageError(f"--encoding {args.encoding} is unknown. Try a name like cp1252 or shift_jis.") from None
+    if args.seed >= 2**32:
+        raise UsageError(f"--seed {args.seed} is too large. Give one below {2**32}.")
+    if args.nproc and is_rank():
+        raise UsageError("The ranks were already started by a launcher such as torchrun. Leave out --nproc.")
+    if args.nproc and 0 < _gpus() < args.nproc:
+        raise UsageError(f"--nproc {args.nproc} needs a GPU for each rank, and there are {_gpus()}. Lower it.")
+
+
+def _gpus() -> int:
+    return torch.accelerator.device_count() if accelerator_type() else 0

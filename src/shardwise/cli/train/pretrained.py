@@ -1,0 +1,138 @@
+"""Fine-tuning a causal language model from transformers, in full or with LoRA."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+
+import shardwise
+from shardwise.cli.train.reader import Conversation, Record
+from shardwise.cli.usage import UsageError
+
+# For a tokenizer that has no chat template. It is exported with the tokenizer.
+PLAIN_CHAT = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ': ' + m.content }}"
+    "{{ (eos_token or '\\n') if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+class PretrainedRecipe:
+    batch_size = 8
+    sample_length = 32
+
+    def __init__(self, name: str, seq_len: int | None, lora: int | None) -> None:
+        transformers.logging.set_verbosity_error()  # every rank would repeat its remarks
+        transformers.logging.disable_progress_bar()
+        self.name, self.lora = name, lora
+        self.lr = 3e-4 if lora else 5e-5
+        config = _open(transformers.AutoConfig, name, "configuration")
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
+            raise UsageError(f"--model {name} is a {config.model_type} model. Give a causal language model.")
+        self.config = config.get_text_config()
+        self.tokenizer = _open(transformers.AutoTokenizer, name, "tokenizer")
+        if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):  # what transformers makes of no files
+            raise UsageError(f"--model {name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+        limit = max(getattr(self.config, "max_position_embeddings", None) or 0, 0) or 2**31
+        self.seq_len = seq_len or min(512, limit)
+        if self.seq_len > limit:
+            raise UsageError(f"--seq-len {seq_len} is more than the {limit} positions of {name}. Lower it.")
+        self.sample_length = min(self.sample_length, self.seq_len // 2)
+        self._starts_document = True
+
+    def encode(self, record: Record) -> list[int]:
+        if isinstance(record, Conversation):
+            return self._encode_conversation(record)
+        tokens = self._tokenize(record.text, add_special_tokens=self._starts_document)
+        end = self.tokenizer.eos_token_id
+        if end is not None and tokens[-1:] == [end]:
+            tokens.pop()  # some tokenizers add it themselves
+        self._starts_document = record.ends_document
+        return [*tokens, end] if record.ends_document and end is not None else tokens
+
+    def _encode_conversation(self, chat: Conversation) -> list[int]:
+        """Only the assistant's turns are learned. Each lies between two prefixes of the conversation."""
+        self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_CHAT
+        tokens = self._render(chat, len(chat.messages))
+        marked = [~token for token in tokens]
+        for turn, message in enumerate(chat.messages):
+            if message["role"] == "assistant":
+                start = _shared_length(tokens, self._render(chat, turn, add_generation_prompt=True)) if turn else 0
+                end = _shared_length(tokens, self._render(chat, turn + 1))
+                marked[start:end] = tokens[start:end]
+        return marked
+
+    def _render(self, chat: Conversation, turns: int, **options: bool) -> list[int]:
+        try:
+            text = self.tokenizer.apply_chat_template(chat.messages[:turns], chat.tools, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UsageError(f"{chat.where}: the chat template of {self.name} refuses it: {error}") from None
+        return self._tokenize(text, add_special_tokens=False)
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if max(tokens, default=0) >= self.config.vocab_size:
+            raise UsageError(
+                f"The tokenizer of {self.name} gives token {max(tokens)}, but the model has only "
+                f"{self.config.vocab_size}. Call resize_token_embeddings() on the model and save it again."
+            )
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens))
+
+    def build(self, **shard_options: Any) -> nn.Module:
+        drops_layers = bool(getattr(self.config, "layerdrop", 0))  # each rank drops its own
+        model: nn.Module = shardwise.from_pretrained(
+            self.name,
+            model_class=transformers.AutoModelForCausalLM,
+            dtype=torch.float32,
+            divergent=drops_layers,
+            **shard_options,
+        )
+        if not self.lora:
+            return model
+        import peft
+
+        config = peft.LoraConfig(
+            r=self.lora, lora_alpha=2 * self.lora, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself
+            adapted: nn.Module = peft.get_peft_model(model, config)
+        return shardwise.shard(adapted)
+
+    def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        logits: Tensor = model(input_ids=tokens, use_cache=False).logits
+        return logits
+
+    def export(self, model: nn.Module, out: Path) -> None:
+        if self.lora:
+            shardwise.export(out / "adapter", model)
+        shardwise.export(out / "model", model, merge=bool(self.lora))
+        if dist.get_rank() == 0:
+            self.tokenizer.save_pretrained(out / "model")
+
+
+def _open(kind: Any, name: str, what: str) -> Any:
+    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or os.path.exists(name)):
+        raise UsageError(f"--model {name} is not a folder. Give a model's folder, or its name on Hugging Face.")
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(f"Cannot open the {what} of --model {name}: {' '.join(str(error).split())}") from None
+
+
+def _sees_ahead(config: Any) -> bool:
+    """transformers lists BERT and its kin as causal too, but they would read the token that they are to predict."""
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return bool(is_encoder or config.is_encoder_decoder)
+
+
+def _shared_length(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

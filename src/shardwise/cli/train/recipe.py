@@ -1,0 +1,29 @@
+"""What the training loop needs to know about a kind of model."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from shardwise.cli.train.reader import Record
+
+
+class Recipe(Protocol):
+    seq_len: int  # tokens in a row
+    lr: float  # the default learning rate
+    batch_size: int  # the default number of rows in a forward
+    sample_length: int  # tokens of text to show at the end
+
+    def encode(self, record: Record) -> list[int]:
+        """A record's tokens, with the complement (`~token`) of each one that is not to be learned."""
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def build(self, **shard_options: Any) -> nn.Module:
+        """The sharded model, ready to train."""
+
+    def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        """(rows, length) -> (rows, length, vocabulary)"""
+
+    def export(self, model: nn.Module, out: Path) -> None:
+        """Write the finished model to `out / "model"`."""

@@ -1,0 +1,91 @@
+"""A step, an evaluation and a sample: ordinary PyTorch on a sharded model."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+import shardwise
+from shardwise.cli.train.corpus import IGNORED, Corpus
+from shardwise.cli.train.recipe import Recipe
+from shardwise.cli.usage import UsageError
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, model: nn.Module, corpus: Corpus, batch_size: int, scale_loss: bool) -> None:
+        self.recipe, self.model, self.corpus, self.batch_size = recipe, model, corpus, batch_size
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.device = self.parameters[0].device
+        self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.95), weight_decay=0.0)
+        self.scaler = shardwise.optim.ShardedGradScaler(self.device.type, enabled=scale_loss)
+
+    def step(self, rows: Sequence[int], lr: float) -> tuple[float, float]:
+        """Learn from `rows`, which are the same on every rank, and return their mean loss and the gradient's norm."""
+        self.model.train()
+        targets = self.corpus.count_targets(rows)
+        total = torch.zeros((), device=self.device)
+        for batch in self._batches(rows):
+            loss = self._summed_loss(batch) / targets
+            self.scaler.scale(loss * self.world).backward()  # the ranks' gradients are averaged, and we want their sum
+            total += loss.detach()
+        self.scaler.unscale_(self.optimizer)
+        norm = shardwise.clip_grad_norm_(self.parameters, 1.0).item()
+        mean = self.over_ranks(total)
+        if not (math.isfinite(mean) and (self.scaler.is_enabled() or math.isfinite(norm))):
+            raise UsageError(
+                f"Training diverged: the loss is {mean:.4g} and the gradient's norm {norm:.4g}. "
+                "Lower --lr, or choose a wider --precision. No checkpoint holds this step."
+            )
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return mean, norm
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[int]) -> float:
+        self.model.eval()
+        total = torch.stack([self._summed_loss(batch) for batch in self._batches(rows)]).sum()
+        return self.over_ranks(total) / self.corpus.count_targets(rows)
+
+    @torch.no_grad()
+    def sample(self) -> str:
+        """Continue a prompt from the data. Every rank runs every forward, since each holds a part of the weights."""
+        self.model.eval()
+        generator = torch.Generator().manual_seed(0)
+        tokens = self.corpus.prompt()
+        for _ in range(self.recipe.sample_length):
+            window = torch.tensor([tokens[-self.recipe.seq_len :]], device=self.device)
+            logits = self.recipe.logits(self.model, window)[0, -1].float().cpu()
+            tokens.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
+        return self.recipe.decode(tokens)
+
+    def memory(self) -> tuple[float, float]:
+        """Bytes of weights, gradients and optimizer state: on the fullest rank, and if nothing were sharded."""
+        state = [value for values in self.optimizer.state.values() for value in values.values()]
+        tensors = [*self.model.parameters(), *self.parameters, *state]  # a gradient is the size of its parameter
+        held = sum(t.to_local().nbytes if isinstance(t, DTensor) else t.nbytes for t in tensors)
+        return self.over_ranks(held, dist.ReduceOp.MAX), sum(t.numel() * t.itemsize for t in tensors)
+
+    def over_ranks(self, value: Tensor | float, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> float:
+        result = torch.as_tensor(value, dtype=torch.float32, device=self.device)
+        try:
+            dist.all_reduce(result, op)
+        except RuntimeError as error:
+            raise shardwise.RankError(f"Rank {self.rank} lost contact with another rank: {error}") from None
+        return result.item()
+
+    def _batches(self, rows: Sequence[int]) -> list[Sequence[int]]:
+        """This rank's rows of each forward. Every rank gets as many lists, though some may be empty."""
+        size = self.batch_size
+        return [rows[start : start + size][self.rank :: self.world] for start in range(0, len(rows), size)]
+
+    def _summed_loss(self, rows: Sequence[int]) -> Tensor:
+        inputs, targets = (tensor.to(self.device) for tensor in self.corpus.batch(rows))
+        logits = self.recipe.logits(self.model, inputs).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")

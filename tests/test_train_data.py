@@ -1,0 +1,163 @@
+import gzip
+import json
+import tracemalloc
+
+import pytest
+
+from shardwise.cli.train.corpus import IGNORED, Corpus, rows_of
+from shardwise.cli.train.reader import PASSAGE_CHARACTERS, Conversation, Text, read
+from shardwise.cli.usage import UsageError
+
+CHAT = [{"role": "user", "content": "Ça va?"}, {"role": "assistant", "content": "Oui 👍"}]
+PROSE = "The café opened.\n    Zoë\u2028came\x0c in.\n"
+FILES = {
+    "prose.txt": (PROSE, [PROSE]),
+    "texts.jsonl": ('{"text": "Zoë\\n\\ncame"}\n{"id": 2, "text": "a\u2028b"}\n', ["Zoë\n\ncame", "a\u2028b"]),
+    "chats.jsonl": (2 * (json.dumps({"messages": CHAT}, ensure_ascii=False) + "\n"), [CHAT, CHAT]),
+}
+SAVED = {
+    "clean": lambda text: text.encode(),
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "joined files with a mark each": lambda text: text.replace("\n", "\n\ufeff").encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CRLF converted twice": lambda text: text.replace("\n", "\r\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16 from Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "UTF-16 big-endian without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n\n")).encode(),
+    "no last line end": lambda text: text[:-1].encode(),
+}
+
+
+def contents(path, **options):
+    return [record.text if isinstance(record, Text) else record.messages for record in read(path, **options)]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, way):
+    text, expected = FILES[name]
+    (tmp_path / name).write_bytes(SAVED[way](text))
+    assert contents(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize("name", ["data", "data.txt", "DATA.JSONL", "data.jsonl.gz"])
+def test_json_lines_are_recognised_under_any_name(tmp_path, name):
+    data = b'{"text": "one"}\n{"text": ""}\n{"text": "two"}\n'
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert contents(tmp_path / name) == ["one", "two"]
+
+
+def test_another_encoding_and_text_field_can_be_named(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"body": "café"}\n'.encode("cp1252"))
+    assert contents(tmp_path / "a.jsonl", encoding="cp1252", text_field="body") == ["café"]
+
+
+def test_content_in_parts_and_tool_calls_are_read(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    parts = {"role": "User", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [parts, call]}))
+    assert contents(tmp_path / "a.jsonl") == [[{"role": "user", "content": "ab"}, call | {"content": ""}]]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut sho', "not valid JSON"),
+        (b'["text"]', "not a JSON object"),
+        (b'{"body": "x"}', 'no "text" field, only ["body"]'),
+        (b'{"text": null}', "null, not a string"),
+        (b'{"text": "\\ud83d"}', "half a character"),
+        (b'{"text": "caf\xe9"}', "not valid utf-8"),
+        (b'{"text": "a\0"}', "zero byte"),
+        (b'{"messages": "hi"}', "not a list"),
+        (b'{"messages": [{"content": "hi"}]}', 'message 1 has no "role"'),
+        (b'{"messages": [{"role": "user", "content": "hi"}]}', "nothing to learn"),
+        (b'{"messages": [{"role": "assistant", "content": [{"type": "image"}]}]}', "not a string"),
+    ],
+)
+@pytest.mark.parametrize("good_lines", [0, 3000])
+def test_a_bad_line_is_reported_with_its_file_and_number(tmp_path, line, cause, good_lines):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(good_lines * b'{"text": "fine"}\r\n' + b"\r\n" + line + b'\r\n{"text": "fine"}')
+    with pytest.raises(UsageError) as caught:
+        contents(path)
+    assert str(caught.value).startswith(f"{path}, line {good_lines + 2}: ")
+    assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", b"\xef\xbb\xbf \r\n", "holds no text"),
+        ("a.txt", b"one stray zero\0 is not UTF-16\n", "line 1: there is a zero byte"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: this is not valid utf-16"),
+        ("a.txt.gz", gzip.compress(b"text")[:-6], "cannot be decompressed"),
+    ],
+)
+def test_an_empty_or_damaged_file_is_refused(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UsageError, match=cause):
+        contents(tmp_path / name)
+
+
+@pytest.mark.parametrize("piece", ["a line\n", "word ", "x"])
+def test_long_text_comes_in_bounded_passages_that_make_one_document(tmp_path, piece):
+    text = piece * (5 * PASSAGE_CHARACTERS // len(piece)) + "end\n"
+    (tmp_path / "a.txt").write_text(text)
+    *first, last = records = list(read(tmp_path / "a.txt"))
+    assert "".join(record.text for record in records) == text
+    assert all(len(record.text) <= 2 * PASSAGE_CHARACTERS for record in records)
+    assert last.ends_document and not any(record.ends_document for record in first)
+
+
+def encode(record):
+    return list(record.text.encode()) if isinstance(record, Text) else record.messages
+
+
+def test_texts_are_packed_so_that_every_token_is_a_target_once():
+    rows = rows_of([Text("abc"), Text("d"), Text("efghijk")], encode, seq_len=4)
+    assert [bytes(row) for row in rows] == [b"abcde", b"efghi", b"ijk"]
+
+
+def test_a_conversation_has_its_own_rows_and_only_answers_are_targets(tmp_path):
+    chats = [Conversation(tokens, None, "") for tokens in ([~1, ~2, ~3, ~4, ~5, 6], [~1, ~0, 3, 4])]
+    corpus = Corpus(tmp_path, rows_of(chats, encode, seq_len=3), seed=0)
+    inputs, targets = corpus.batch([0, 1])
+    assert inputs.tolist() == [[4, 5, 6], [1, 0, 3]]
+    assert targets.tolist() == [[IGNORED, 6, IGNORED], [IGNORED, 3, 4]]
+    assert corpus.count_targets([0, 1]) == 3
+
+
+def test_each_epoch_visits_every_training_row_once_in_a_new_order(tmp_path):
+    corpus = Corpus(tmp_path, ([i, i] for i in range(100)), seed=0)
+    first, second = corpus.visit(0, 95), corpus.visit(95, 95)
+    assert sorted(first + corpus.held_out) == sorted(second + corpus.held_out) == list(range(100))
+    assert first != second
+    assert Corpus(tmp_path, [], seed=0).visit(90, 10) == first[90:] + second[:5]
+
+
+def test_tokenising_that_failed_halfway_is_not_taken_for_finished(tmp_path):
+    def failing():
+        yield [1, 2]
+        raise UsageError("a bad line")
+
+    with pytest.raises(UsageError):
+        Corpus(tmp_path, failing(), seed=0)
+    assert len(Corpus(tmp_path, [[1, 2], [3, 4], [5, 6]], seed=0)) == 3
+
+
+def test_the_corpus_is_never_held_in_memory(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text((json.dumps({"text": "x" * 2000}) + "\n") * 2000)
+    tracemalloc.start()
+    try:
+        corpus = Corpus(tmp_path / "tokens", rows_of(read(path), encode, seq_len=1000), seed=0)
+        assert corpus.batch(corpus.visit(0, 4))[0].shape == (4, 1000)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 4
