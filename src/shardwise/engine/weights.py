@@ -38,6 +38,10 @@ class Whole(nn.Parameter):
         slot = origin and origin.slot()
         refuse_write(slot.name if slot else "A weight")
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        # Registering a parametrization sets a weight to itself, which PEFT does in every forward of LoRA on experts.
+        return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
+
 
 class FrozenUnderAutocast(Whole):
     """Marks the low-precision copies that autocast makes of it, so that they need not be kept for backward.
