@@ -327,3 +327,33 @@ def merged_mesh(mesh: DeviceMesh, groups: Sequence[tuple[str, ...]]) -> DeviceMe
     """A mesh with one axis for each group of `mesh`'s named axes."""
     axes = [mesh[names] if len(names) == 1 else mesh[names]._flatten("_".join(names)) for names in groups]
     return axes[0] if len(axes) == 1 else DeviceMesh._concatenate(axes)
+
+
+# ---- tensors that stand for others
+
+
+def hollow_view(cls: type[Tensor], geometry: Tensor, device: torch.device) -> Tensor:
+    """Like `hollow`, with the strides and the offset of `geometry` too."""
+    return Tensor._make_wrapper_subclass(
+        cls, geometry.shape, geometry.stride(), geometry.storage_offset(), dtype=geometry.dtype, device=device
+    )
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call of an ATen operator changes in place."""
+    return [
+        leaf
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+        for leaf in tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
+        if isinstance(leaf, Tensor)
+    ]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the memory and device of `other`. It keeps its identity, its attributes and its hooks."""
+    torch.utils.swap_tensors(tensor, other)
+    vars(tensor).update(vars(other))
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # which tells autograd of them again

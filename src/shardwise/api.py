@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from shardwise.engine.choose import Selector, select
 from shardwise.engine.gate import Gate, all_gates, gate_of_mesh
 from shardwise.engine.gathered import whole_weights
 from shardwise.engine.install import install
+from shardwise.engine.materialize import materialize
 from shardwise.engine.passes import gate_of_unit, passes
 from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.sites import Region, Site, site_of
@@ -49,6 +50,7 @@ def shard(
     backward_prefetch: Literal["pre", "post"] | None = "pre",
     ignore: Iterable[nn.Module | Tensor] = (),
     methods: Iterable[str] = (),
+    init: Callable[[nn.Module], object] | bool = True,
     device: torch.device | str | int | None = None,
     warn_after: float | None = None,
 ) -> M:
@@ -76,6 +78,8 @@ def shard(
         backward_prefetch: Whether the next gather starts before ("pre") or after ("post") a unit's gradients.
         ignore: Modules, parameters and buffers to leave to each rank. Their gradients are not averaged.
         methods: Methods that compute with weights although they are given no tensor, such as `sample(count)`.
+        init: For what was built on the meta device. By default modules initialise themselves. A function is then
+            called on each module, as by `model.apply`. False leaves it there, for `load` or `load_weights` to fill.
         device: Where to compute. By default this rank's accelerator, if there is one.
         warn_after: Seconds after which a waiting rank logs whom it waits for. By default the environment's
             SHARDWISE_WARN_AFTER, or 60.
@@ -84,6 +88,8 @@ def shard(
         raise TypeError(f"shardwise.shard takes a torch.nn.Module, not a {type(model).__name__}.")
     choices = {"transport": transport, "strategy": strategy, "backward_prefetch": backward_prefetch}
     _check_options(choices, precision, forward_prefetch)
+    if not (isinstance(init, bool) or callable(init)):
+        raise TypeError(f"init={init!r}: give a function that takes a module, or False.")
     settings = Settings(
         keep_weights=strategy in ("keep", "replicate"),
         precision=precision or Precision(),
@@ -114,6 +120,8 @@ def shard(
         if earlier:
             _check_addition(survey, grid, settings)
         install(gate, survey, grid, settings, methods)
+        if init is not False:
+            materialize(model, None if init is True else init)
     return model
 
 

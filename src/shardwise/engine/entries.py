@@ -44,6 +44,8 @@ def intercept(module: nn.Module, site: Site, declared: Collection[str] = ()) -> 
             callable(vars(module).get(name)) or inspect.isfunction(getattr(type(module), name, None))
         ):
             _shadow(module, site, name, _computing_method)
+    if inspect.isfunction(getattr(type(module), "save_pretrained", None)):
+        _shadow(module, site, "save_pretrained", _whole_weights_only)
     if site.is_root or _torch.has_forward_hooks(module):  # hooks may read weights, as weight norm's does
         _shadow(module, site, "_call_impl", _call_with_hooks)
     if isinstance(module, nn.RNNBase):
@@ -129,6 +131,19 @@ def _method_given_tensors(name: str) -> Callable[..., Any]:
         if type(self._parameters) is dict or not _has_data((*args, *kwargs.values()), 3):
             return _original(self, name, args, kwargs)
         return _run_method(self, name, False, args, kwargs)
+
+    return method
+
+
+def _whole_weights_only(name: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict")
+        if any(isinstance(value, DTensor) for value in (self.parameters() if state is None else state.values())):
+            raise ShardingError(
+                f"{name} would write only this rank's rows of a sharded model. Call shardwise.export(path, model) on "
+                "every rank, which writes the same folder with whole weights."
+            )
+        return _original(self, name, args, kwargs)
 
     return method
 

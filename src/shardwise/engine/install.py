@@ -147,11 +147,14 @@ def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: 
     done: dict[Tensor, Tensor] = {}
     for module in (module for module in survey.names if module in fresh):
         for key, buffer in module._buffers.items():
-            if buffer is None or id(buffer) in skipped:
+            if buffer is None:
                 continue
             if buffer not in done:
                 own = buffer in survey.ignored or buffer.layout is not torch.strided
-                value = buffer.to(gate.device) if own else _from_rank_zero(gate, buffer)
+                if id(buffer) in skipped or (own and buffer.is_meta):
+                    own, value = True, buffer.to("meta")
+                else:
+                    value = buffer.to(gate.device) if own else _from_rank_zero(gate, buffer)
                 if settings.precision.buffers and buffer.is_floating_point() and module not in survey.exempt:
                     value = value.to(settings.precision.buffers)
                 stays = value.device == buffer.device and value.dtype == buffer.dtype
