@@ -2,19 +2,32 @@
 
 from shardwise import optim
 from shardwise.api import describe, gathered, join, no_sync, shard
+from shardwise.checkpoint.exporting import export
+from shardwise.checkpoint.loading import load
+from shardwise.checkpoint.pretrained import from_pretrained
+from shardwise.checkpoint.saving import save
+from shardwise.checkpoint.series import Checkpoints
+from shardwise.checkpoint.weights import load_weights
 from shardwise.engine.settings import Precision
-from shardwise.errors import RankError, ShardingError
+from shardwise.errors import CheckpointError, RankError, ShardingError
 from shardwise.optim.clip import clip_grad_norm_
 
 __all__ = [
+    "CheckpointError",
+    "Checkpoints",
     "Precision",
     "RankError",
     "ShardingError",
     "clip_grad_norm_",
     "describe",
+    "export",
+    "from_pretrained",
     "gathered",
     "join",
+    "load",
+    "load_weights",
     "no_sync",
     "optim",
+    "save",
     "shard",
 ]

@@ -7,3 +7,7 @@ class ShardingError(RuntimeError):
 
 class RankError(ShardingError):
     """The ranks did different things, or one of them failed, died or never came."""
+
+
+class CheckpointError(ShardingError):
+    """A checkpoint or a file of weights cannot be written, is damaged, or does not fit the model."""

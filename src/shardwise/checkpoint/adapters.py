@@ -1,0 +1,118 @@
+"""PEFT models in an export: the adapter alone, or merged into the weights."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.about import class_name
+from shardwise.checkpoint.lazy import computed, dense
+from shardwise.checkpoint.optional import require
+from shardwise.checkpoint.state import listing, plain_key, state_of
+from shardwise.engine.sites import SITE
+from shardwise.errors import CheckpointError
+
+Weights = dict[str, torch.Tensor]
+
+
+def adapter_weights(model: Any, weights: Weights) -> Weights:
+    """The active adapter, under the keys that PEFT would save."""
+    name = _active(model)
+    chosen: Weights = require("peft").get_peft_model_state_dict(model, state_dict=weights, adapter_name=name)
+    inside = tuple(f"{prefix}." for prefix in _wrappers(model))
+    trained = [key for key, param in model.named_parameters() if param.requires_grad and not key.startswith(inside)]
+    kept = set(map(id, chosen.values()))
+    if not model.peft_config[name].is_prompt_learning and (
+        lost := [key for key in trained if id(weights[plain_key(key)]) not in kept]
+    ):
+        warnings.warn(
+            f"These parameters train but are no part of the adapter, so the export lacks them: "
+            f"{listing(lost, ', ', 5)}. Export with merge=True, or list their modules in modules_to_save.",
+            stacklevel=4,
+        )
+    return chosen
+
+
+def write_adapter_config(model: Any, folder: Path) -> None:
+    config, base = copy.copy(model.peft_config[_active(model)]), model.get_base_model()
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    mapping = {"base_model_class": class_name(base), "parent_library": type(base).__module__}
+    config.save_pretrained(str(folder), auto_mapping_dict=mapping if config.task_type is None else None)
+
+
+def _active(model: Any) -> str:
+    if len(model.active_adapters) != 1:
+        raise CheckpointError(
+            f"The adapters {model.active_adapters} are active, and an export holds one. Choose it with set_adapter."
+        )
+    return str(model.active_adapters[0])
+
+
+def merged_weights(model: Any, weights: Weights) -> Weights:
+    """The base model's weights with the adapters in them. PEFT's own code merges, on a whole copy of one layer."""
+    if model.active_peft_config.is_prompt_learning:
+        raise CheckpointError("A learnt prompt cannot be merged into weights. Export it as an adapter.")
+    lazy = {id(value): weights[plain_key(key)] for key, value in state_of(model).items() if plain_key(key) in weights}
+    base = model.get_base_model()
+    wrappers = _wrappers(base)
+    inside = tuple(f"{prefix}." for prefix in wrappers)
+    merged = {key: lazy[id(it)] for key, it in state_of(base).items() if id(it) in lazy and not key.startswith(inside)}
+
+    def value(tensor: torch.Tensor) -> torch.Tensor:
+        return lazy.get(id(tensor), tensor)
+
+    def merge(layer: nn.Module, keys: list[str]) -> Weights:
+        state = _unwrapped(layer, lambda tensor: dense(value(tensor)), merge=True)
+        return {key: state[key] for key in keys}
+
+    for prefix, layer in wrappers.items():
+        shapes = _unwrapped(layer, lambda tensor: value(tensor).to("meta"), merge=False)
+        results = computed(shapes, functools.partial(merge, layer, list(shapes)))
+        merged |= {f"{prefix}.{key}": result for key, result in results.items()}
+    return {plain_key(key): tensor for key, tensor in merged.items()}
+
+
+def _wrappers(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules that PEFT has put into the model."""
+    kinds = require("peft.tuners.tuners_utils").BaseTunerLayer, require("peft.utils").AuxiliaryTrainingWrapper
+    found: dict[str, nn.Module] = {}
+    last = None
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, kinds) and not (last and name.startswith(f"{last}.")):
+            found[last := name] = module
+    return found
+
+
+def _unwrapped(layer: nn.Module, value_of: Callable[[torch.Tensor], torch.Tensor], merge: bool) -> Weights:
+    """The state of the plain module that would take this layer's place."""
+    twin: Any = _plain_copy(layer, value_of)
+    if hasattr(twin, "unload_and_optionally_merge_module"):
+        return dict(
+            twin.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None).state_dict()
+        )
+    if merge:
+        twin.merge()
+    return dict(twin.get_base_layer().state_dict())
+
+
+def _plain_copy(module: nn.Module, value_of: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """A module like this one as it was before sharding, with other tensors."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name in ("_parameters", "_buffers"):
+            wrap = functools.partial(nn.Parameter, requires_grad=False) if name == "_parameters" else torch.as_tensor
+            value = {key: None if tensor is None else wrap(value_of(tensor)) for key, tensor in value.items()}
+        elif name == "_modules":
+            value = {key: None if child is None else _plain_copy(child, value_of) for key, child in value.items()}
+        elif name == SITE or hasattr(value, "shardwise_entry"):
+            continue
+        elif isinstance(value, list | dict | set):  # such as the list of merged adapters
+            value = copy.copy(value)
+        vars(twin)[name] = value
+    return twin

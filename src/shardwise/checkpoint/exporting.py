@@ -1,0 +1,295 @@
+"""Write whole weights, a slab at a time, in the layout that `transformers` and PEFT open."""
+
+import contextlib
+import copy
+import functools
+import json
+import os
+import re
+import secrets
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint import about, adapters, tensorfile
+from shardwise.checkpoint.adapters import Weights
+from shardwise.checkpoint.fitting import misfits, refuse
+from shardwise.checkpoint.folder import make_folders, sync_folder
+from shardwise.checkpoint.lazy import Lazy, dense, reader
+from shardwise.checkpoint.optional import is_peft, is_pretrained, require
+from shardwise.checkpoint.pretrained import ADAPTER_CONFIG
+from shardwise.checkpoint.ranks import Ranks
+from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.saving import as_path
+from shardwise.checkpoint.state import listing, plain_key, state_of, tensors_of, unwrap
+from shardwise.checkpoint.weights import INDEX, WEIGHTS, read_index
+from shardwise.engine.boxes import Box, grid_of, held
+from shardwise.engine.pieces import Router
+from shardwise.errors import CheckpointError
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+FILE_BYTES = 50 * 10**9  # a larger model is split over several files, as transformers does
+
+_STAGING = r"\.export-[0-9a-f]{16}"
+
+
+def export(
+    path: str | os.PathLike[str], model: nn.Module, *, dtype: torch.dtype | None = None, merge: bool = False
+) -> None:
+    """Write a model's whole weights as safetensors, for use without shardwise. Call it on every rank.
+
+        shardwise.export("tuned", model, dtype=torch.bfloat16)
+        transformers.AutoModelForCausalLM.from_pretrained("tuned")
+
+    A `transformers` model gets its config and the keys that `save_pretrained` would write. A PEFT model gives its
+    adapter. Any other gives its state dict, in `model.safetensors`.
+
+    Args:
+        path: A folder, which only rank 0 writes. An earlier export in it is replaced, and other files stay.
+        model: Sharded or not. It is not changed.
+        dtype: For the floating-point tensors. By default they keep their own.
+        merge: Write a PEFT model's base weights with the adapter merged into them.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export takes a path and then a module, not a {type(model).__name__}.")
+    model = unwrap(model)
+    ranks = Ranks(tensors_of(model))
+    with ranks.together("export a model"):
+        with ranks.step():
+            plan = _plan(model, _gathering(state_of(model), ranks), dtype, merge)
+        _write(as_path(path), plan, ranks)
+
+
+def export_checkpoint(path: Path, source: Reader, name: str, dtype: torch.dtype | None, merge: bool) -> None:
+    """Export the model `name` of a verified checkpoint, in this process."""
+    prefix = f"models/{name}/"
+    lazy = functools.cache(lambda tensor, kind, shape: Lazy.of(shape, kind, functools.partial(source.read, tensor)))
+    found = {key: source.stored(prefix + key) for key in source.keys(prefix)}
+    weights: Weights = {key: lazy(it[0], it[1].dtype, it[1].grid.shape) for key, it in found.items() if it}
+    model = about.rebuild(source.value(f"about/{name}"))
+    if model is not None:
+        state = {key: value for key, value in state_of(model).items() if torch.is_tensor(value)}
+        problems = misfits(state, {key: tuple(tensor.shape) for key, tensor in weights.items()})
+        refuse(source.path, problems, "The model is not what its config describes. Call shardwise.export on it.")
+    _write(as_path(path), _plan(model, weights, dtype, merge), Ranks(()))
+
+
+def _gathering(state: dict[str, Any], ranks: Ranks) -> Weights:
+    """Lazy tensors whose reading is collective, and gives the values to rank 0."""
+    router = ranks.gate and Router(ranks.gate)
+
+    def gather(tensor: DTensor, box: Box, out: torch.Tensor) -> None:
+        assert router
+        sends, receives, mine = [], [], held(tensor)
+        if ranks.members[0] in tensor.device_mesh.mesh:  # a mesh without rank 0 holds just another copy
+            for piece, holder in grid_of(tensor, ranks.members).touching(box):
+                part = piece.overlap(box)
+                assert part is not None
+                if holder == ranks.rank:
+                    sends.append((0, part.inside(piece).of(mine[piece])))
+                if ranks.rank == 0:
+                    receives.append((holder, part.inside(box).of(out)))
+        router.exchange(sends, receives)()
+
+    def read(tensor: DTensor, box: Box, out: torch.Tensor) -> None:
+        if ranks.rank:
+            out.zero_()  # every rank follows the same recipe, so that they gather in the same order
+        for slab in tensorfile.slabs(box, tensor.dtype.itemsize):
+            gather(tensor, slab, slab.inside(box).of(out))
+
+    tensors = {plain_key(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    if others := [key for key in state if plain_key(key) not in tensors]:
+        warnings.warn(f"Safetensors hold only tensors, so the export lacks {listing(others, ', ', 5)}.", stacklevel=3)
+    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise CheckpointError(f"These have no value yet. Initialise or load them first:\n  {listing(empty)}")
+    lazy = {
+        id(t): Lazy.of(t.shape, t.dtype, functools.partial(read, t) if isinstance(t, DTensor) else reader(t))
+        for t in tensors.values()
+    }
+    return {key: lazy[id(tensor)] for key, tensor in tensors.items()}
+
+
+@dataclass
+class _Plan:
+    weights: Weights
+    dtypes: dict[str, torch.dtype]
+    is_adapter: bool
+    write_configs: Callable[[Path], None]
+
+    def blanks(self) -> Weights:
+        """What the files will hold, in their order."""
+        blanks = {key: torch.empty(t.shape, dtype=self.dtypes[key], device="meta") for key, t in self.weights.items()}
+        return tensorfile.in_file_order(blanks)
+
+
+def _plan(model: Any, weights: Weights, dtype: torch.dtype | None, merge: bool) -> _Plan:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise CheckpointError(f"dtype={dtype!r} is no floating-point dtype. Pass one, such as torch.bfloat16.")
+    if merge and not is_peft(model):
+        raise CheckpointError(
+            "The model is no PeftModel of a known base, so there is nothing to merge. Leave that out."
+        )
+    is_adapter = is_peft(model) and not merge
+    exact: list[str] = []
+    write_configs: Callable[[Path], None] = lambda folder: None
+    if is_adapter:
+        weights = adapters.adapter_weights(model, weights)
+        write_configs = functools.partial(adapters.write_adapter_config, model)
+    elif merge:
+        weights, model = adapters.merged_weights(model, weights), model.get_base_model()
+    elif is_pretrained(model) and getattr(model, "peft_config", None):
+        raise CheckpointError(
+            "PEFT has put adapters into this model. Export the PeftModel that get_peft_model returned."
+        )
+    if is_pretrained(model):
+        weights, write_configs, exact = _as_pretrained(model, weights, dtype)
+    dtypes = {key: tensor.dtype for key, tensor in weights.items()}
+    for key in dtypes:
+        if dtype and dtypes[key].is_floating_point and not any(re.search(pattern, key) for pattern in exact):
+            dtypes[key] = dtype
+    if odd := [f"{key} ({kind})" for key, kind in dtypes.items() if kind not in tensorfile.DTYPES.values()]:
+        raise CheckpointError(f"Safetensors has no dtype for {listing(odd, ', ', 5)}. Cast it, or use shardwise.save.")
+    return _Plan(weights, dtypes, is_adapter, write_configs)
+
+
+def _as_pretrained(
+    model: Any, weights: Weights, dtype: torch.dtype | None
+) -> tuple[Weights, Callable[[Path], None], list[str]]:
+    """The weights as the model's files have them, the writer of its configs, and the patterns that stay in fp32."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [about.class_name(model)]
+    floating = (weights[key].dtype for key in state_of(model) if key in weights and weights[key].is_floating_point())
+    config.dtype = dtype or next(floating, None) or next(iter(weights.values())).dtype
+    parts = [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]
+    ties = {target: source for target, source in model.all_tied_weights_keys.items() if target in weights}
+    if all(weights[target] is weights.get(source) for target, source in ties.items()):
+        weights = {key: tensor for key, tensor in weights.items() if key not in ties}
+    else:  # an adapter on the head or the embedding has made them differ
+        for part in parts:
+            part.tie_word_embeddings = False
+    for part in parts:
+        part.dtype = config.dtype
+    weights = {key: tensor for key, tensor in weights.items() if key not in (model._keys_to_ignore_on_save or ())}
+    exact = list(model._get_dtype_plan(config.dtype))
+    weights = require("transformers.core_model_loading").revert_weight_conversion(model, weights)
+
+    def write_configs(folder: Path) -> None:
+        if getattr(model, "_auto_class", None):  # the model's code came with its files
+            require("transformers.dynamic_module_utils").custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+    return weights, write_configs, exact
+
+
+def _write(path: Path, plan: _Plan, ranks: Ranks) -> None:
+    blanks = plan.blanks()
+    layout = repr([(key, blank.shape, plan.weights[key].dtype) for key, blank in blanks.items()])
+    if len(set(ranks.share(tensorfile.checksum(layout.encode())))) > 1:
+        raise CheckpointError("The ranks would export different tensors. Pass the same model and options on all.")
+    staging = path / f".export-{secrets.token_hex(8)}"
+    try:
+        with ranks.step():
+            if ranks.rank == 0:
+                _prepare(path, plan.is_adapter)
+                staging.mkdir()
+                plan.write_configs(staging)
+        boxes = {key: list(tensorfile.slabs(Box.whole(b.shape), 8)) for key, b in blanks.items()}
+        stream = (dense(plan.weights[key], box) for key in blanks for box in boxes[key])
+        failure = None
+        try:
+            if ranks.rank == 0:
+                _write_files(staging, blanks, {key: len(boxes[key]) for key in boxes}, stream, plan.is_adapter)
+        except (CheckpointError, OSError) as error:
+            failure = error
+        for _ in stream if ranks.size > 1 else ():  # the other ranks' part, and rank 0's after a failure to write
+            pass
+        with ranks.step():
+            if failure:
+                raise failure
+            if ranks.rank == 0:
+                _commit(staging, path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _prepare(path: Path, is_adapter: bool) -> None:
+    if path.is_file():
+        raise CheckpointError(f"{path} is a file, and an export is a folder. Choose another path.")
+    for name in (WEIGHTS, INDEX) if is_adapter else (ADAPTER_CONFIG,):
+        if (path / name).exists():
+            raise CheckpointError(
+                f"{path} holds {name}. With an adapter and whole weights in one folder, transformers would put the one "
+                "on top of the other. Export to another folder."
+            )
+    make_folders(path)
+    for name in os.listdir(path):
+        if re.fullmatch(_STAGING, name):  # of an export that was killed
+            shutil.rmtree(path / name, ignore_errors=True)
+
+
+def _write_files(
+    folder: Path, blanks: Weights, counts: dict[str, int], stream: Iterator[torch.Tensor], is_adapter: bool
+) -> None:
+    groups: list[Weights] = [{}]
+    size = 0
+    for key, blank in blanks.items():
+        if groups[-1] and size + blank.nbytes > FILE_BYTES and not is_adapter:
+            groups.append({})
+            size = 0
+        groups[-1][key] = blank
+        size += blank.nbytes
+    names = [f"model-{index + 1:05d}-of-{len(groups):05d}.safetensors" for index in range(len(groups))]
+    if len(groups) == 1:
+        names = [ADAPTER_WEIGHTS if is_adapter else WEIGHTS]
+    else:
+        places = {key: name for name, group in zip(names, groups, strict=True) for key in group}
+        index = {"metadata": {"total_size": sum(blank.nbytes for blank in blanks.values())}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    for name, group in zip(names, groups, strict=True):
+        try:
+            with open(folder / name, "xb") as file:
+                file.write(tensorfile.header_of(group, {"format": "pt"}))
+                for key, blank in group.items():
+                    for _ in range(counts[key]):
+                        file.writelines(tensorfile.contents(_cast(key, next(stream), blank.dtype)))
+        except OSError as error:
+            raise CheckpointError(
+                f"{folder.parent / name} could not be written: {error.strerror}. The folder is unchanged."
+            ) from error
+
+
+def _cast(key: str, slab: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    cast = slab.to(dtype)
+    if cast is not slab and (slab.float().isfinite() & ~cast.float().isfinite()).any():
+        raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
+    return cast
+
+
+def _commit(staging: Path, path: Path) -> None:
+    """Move the files in, such that old and new weights can never be read together."""
+    names = sorted(os.listdir(staging), key=lambda name: (name in (WEIGHTS, INDEX, ADAPTER_WEIGHTS), name))
+    for file in (staging / name for name in names if (staging / name).is_file()):
+        with open(file, "r+b") as written:
+            os.fsync(written.fileno())
+    stale = [WEIGHTS] if INDEX in names else []
+    if (path / INDEX).exists():
+        with contextlib.suppress(CheckpointError):
+            stale += [
+                n for n in set(read_index(path / INDEX).values()) if re.fullmatch(r"model-\d+-of-\d+\.safetensors", n)
+            ]
+        (path / INDEX).unlink()
+        sync_folder(path)
+    for name in names:
+        (staging / name).replace(path / name)
+    sync_folder(path)
+    for name in set(stale) - set(names):
+        (path / name).unlink(missing_ok=True)

@@ -1,0 +1,37 @@
+"""Put stored tensors into a model: first list all that does not fit, and only then write."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.state import listing
+from shardwise.engine.boxes import Box, held
+from shardwise.engine.pieces import local
+from shardwise.errors import CheckpointError
+
+Read = Callable[[Box, torch.Tensor], object]  # fills a tensor with that box of a whole one
+
+
+def misfits(state: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...] | None], prefix: str = "") -> list[str]:
+    """How a state dict differs from what is stored. A shape of None stands for any value."""
+    found = [f"{prefix}{key}: in the model only" for key in state if key not in shapes]
+    found += [f"{prefix}{key}: stored, but not in the model" for key in shapes if key not in state]
+    for key, value in state.items():
+        if shapes.get(key) is not None and shapes[key] != tuple(value.shape):
+            found.append(f"{prefix}{key}: stored with shape {shapes[key]}, but has {tuple(value.shape)} in the model")
+    return found
+
+
+def refuse(source: object, problems: Iterable[str], fix: str) -> None:
+    if problems := list(problems):
+        raise CheckpointError(f"{source} does not fit, so nothing was loaded. {fix}\n  {listing(problems, most=200)}")
+
+
+def fill(tensor: torch.Tensor, read: Read) -> torch.Tensor:
+    """Read this rank's boxes of `tensor` into the memory that it has."""
+    for box, view in held(tensor).items():
+        read(box, view)
+    written = [tensor, local(tensor)]  # reading into raw memory is not seen by autograd, nor by the engine
+    torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
+    return tensor

@@ -1,0 +1,111 @@
+"""Rebuild an optimizer's state from a checkpoint, laid out as its parameters now are."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from shardwise.checkpoint import manifest
+from shardwise.checkpoint.fitting import fill
+from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.values import NUMPY_TAGS, Where
+from shardwise.engine.pieces import local, placed_like
+
+# Counters of torch's optimizers. Beside a 0-dim parameter, their shape cannot tell them from a moment.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+class OptimizerLoad:
+    def __init__(
+        self, reader: Reader, name: str, optimizer: Optimizer, groups: list[dict[str, torch.Tensor]], same_ranks: bool
+    ) -> None:
+        self.reader, self.name, self.optimizer, self.groups = reader, name, optimizer, groups
+        self.owns = getattr(optimizer, "owns", None)
+        self.summary = reader.value(f"optimizers/{name}")
+        with manifest.understanding(reader.path / manifest.NAME):
+            self.problems = self._problems(same_ranks)
+
+    def _entry(self, key: str) -> str:
+        return f"optimizers/{self.name}/{key}"
+
+    def _problems(self, same_ranks: bool) -> list[str]:
+        name, saved = self.name, self.summary["groups"]
+        if len(saved) != len(self.groups):
+            return [f"{name}: stored with {len(saved)} parameter groups, but has {len(self.groups)}"]
+        problems, differing = [], set(self.reader.manifest.differing)
+        for index, (group, params) in enumerate(zip(saved, self.groups, strict=True)):
+            stored = set(group["params"])
+            problems += [f"{name}: {key} is in group {index}, but was not" for key in params if key not in stored]
+            problems += [f"{name}: {key} was in group {index}, but is not" for key in sorted(stored - set(params))]
+            for key in params if not same_ranks else ():
+                if self._entry(key) in differing and getattr(self._saved_param(key), "distributed", False):
+                    problems.append(f"{name}: each rank kept its own state for {key}, so the ranks must be as many")
+        # A newer torch adds options to the same class, so options alone do not show that the kind has changed.
+        lacking = sorted(set(self.optimizer.defaults) - set(saved[0]))
+        foreign = sorted(set(saved[0]) - {*self.optimizer.param_groups[0], "initial_lr"})
+        if lacking and (foreign or self.summary["class"] != type(self.optimizer).__name__):
+            problems.append(f"{name}: stored by another kind of optimizer ({self.summary['class']}), with no {lacking}")
+        return problems
+
+    def _saved_param(self, key: str) -> manifest.Stored | None:
+        stored = self.reader.stored(f"models/{key}") if f"models/{key}" in self.reader.catalog.entries else None
+        return stored and stored[1]
+
+    def run(self) -> None:
+        state, groups, restored, index = dict(self.summary["state"]), [], [], 0
+        for group, params in zip(self.summary["groups"], self.groups, strict=True):
+            groups.append(group | {"params": list(range(index, index + len(params)))})
+            for key, param in params.items():
+                if self._entry(key) in self.reader.catalog.entries and (self.owns is None or self.owns(param)):
+                    state[index] = self._state(key, param)
+                    restored.append((param, state[index]))
+                index += 1
+        self.optimizer.load_state_dict(self.summary["added"] | {"state": state, "param_groups": groups})
+        # torch has rounded every tensor to its parameter's dtype, and taken strings apart.
+        for param, values in restored:
+            loaded = self.optimizer.state[param]
+            for name in loaded.keys() & values.keys() - {"step"}:
+                if not isinstance(values[name], torch.Tensor) or loaded[name].dtype == param.dtype:
+                    loaded[name] = values[name]
+
+    def _state(self, key: str, param: torch.Tensor) -> Any:
+        made: dict[str, torch.Tensor] = {}
+        old = self.optimizer.state.get(param, {})
+        saved_param = self._saved_param(key)
+
+        def fetch(name: str, where: Where) -> torch.Tensor:
+            if where[-1] in NUMPY_TAGS:
+                return self.reader.whole(name)
+            if name not in made:
+                stored = self.reader.catalog.tensors[name]
+                follows = saved_param is not None and stored.dtype == saved_param.dtype and where[-1] not in _COUNTERS
+                blank = self._blank(param, stored, param.dtype if follows else stored.dtype, where[-1])
+                if len(where) == 1 and _same_layout(old.get(where[0]), blank):
+                    blank = old[where[0]]  # or both states would be in memory at once
+                made[name] = fill(blank, functools.partial(self.reader.read, name))
+            return made[name]
+
+        return self.reader.value(self._entry(key), fetch)
+
+    def _blank(self, param: torch.Tensor, stored: manifest.Stored, dtype: torch.dtype, name: object) -> torch.Tensor:
+        shape, rows = stored.grid.shape, local(param)
+        if name in _COUNTERS and not shape:
+            return torch.empty((), dtype=dtype, device="cpu" if name == "step" else rows.device)
+        if isinstance(param, DTensor) and self.owns is None:
+            if shape == param.shape:
+                return placed_like(param, torch.empty_like(rows, dtype=dtype))
+            if stored.distributed:  # such as a mean over rows
+                whole = torch.empty(shape, dtype=dtype, device=rows.device)
+                return DTensor.from_local(whole, param.device_mesh, [Replicate()] * param.device_mesh.ndim)
+        if shape == rows.shape:
+            return torch.empty_like(rows, dtype=dtype)  # with the parameter's strides, as fused optimizers need
+        return torch.empty(shape, dtype=dtype, device=rows.device)
+
+
+def _same_layout(old: object, new: torch.Tensor) -> bool:
+    def layout(tensor: Any) -> tuple[object, ...]:
+        return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), getattr(tensor, "placements", None)
+
+    return type(old) is type(new) and layout(old) == layout(new)

@@ -1,0 +1,29 @@
+"""Libraries that are imported only when a call needs them."""
+
+import importlib
+import sys
+from typing import Any
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This needs {error.name}. Install it with: pip install 'shardwise[hf]'", name=error.name
+        ) from error
+
+
+def is_a(value: object, module: str, kind: str) -> bool:
+    """`isinstance`, without importing a library that the program does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+
+
+def is_pretrained(model: object) -> bool:
+    return is_a(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_peft(model: object) -> bool:
+    return is_a(model, "peft", "PeftModel")

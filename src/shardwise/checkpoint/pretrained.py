@@ -1,0 +1,170 @@
+"""A sharded `transformers` model straight from its files."""
+
+import inspect
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.api import shard
+from shardwise.checkpoint.fitting import refuse
+from shardwise.checkpoint.lazy import Lazy, dense
+from shardwise.checkpoint.optional import require
+from shardwise.checkpoint.ranks import Ranks
+from shardwise.checkpoint.state import state_of, tensors_of
+from shardwise.checkpoint.weights import check_is_name, find_on_hub, open_weights, stream_into
+from shardwise.errors import CheckpointError
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant", "state_dict", "output_loading_info")
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], *, model_class: Any = None, fresh: Iterable[str] = (), **options: Any
+) -> Any:
+    """A sharded `transformers` model, for which each rank has read only its rows. Call it on every rank.
+
+        model = shardwise.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32).train()
+
+    As from `transformers`, the model comes in evaluation mode. A PEFT adapter gives a `PeftModel` that can train.
+
+    Args:
+        name_or_folder: A name on the Hugging Face hub, or a folder with a config and safetensors.
+        model_class: Such as `AutoModelForSequenceClassification`. By default, the class that the config names.
+        fresh: The modules or parameters that the files need not hold, such as a new head. They are initialised at
+            random. Any other that the files lack is an error.
+        **options: Those of `shard`, and those of `transformers`' own `from_pretrained`: `dtype`, `revision`,
+            `attn_implementation`, `trust_remote_code`, changes to the config.
+    """
+    if refused := [name for name in _REFUSED if name in options]:
+        raise TypeError(f"from_pretrained does not take `{refused[0]}`: it reads and places the weights itself.")
+    sharding = {name: options.pop(name) for name in inspect.signature(shard).parameters if name in options}
+    fresh = [fresh] if isinstance(fresh, str) else list(fresh)
+    with torch.device("cpu"):
+        model = _lazy_model(name_or_folder, model_class, fresh, options)
+    weights = _hollow_out(model)
+    model = shard(model, init=False, **sharding)
+    ranks = Ranks(tensors_of(model))
+    with ranks.together("load pretrained weights"):
+        stream_into(model, weights, ranks)
+    return model
+
+
+def _lazy_model(source: str | os.PathLike[str], model_class: Any, fresh: list[str], options: dict[str, Any]) -> Any:
+    """What `transformers` would load, but with lazy tensors for weights."""
+    transformers = require("transformers")
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        raise CheckpointError(f"{source} is a file. Pass its folder, or use shardwise.load_weights for a lone file.")
+    if not folder.is_dir():
+        check_is_name(source)
+    name = str(folder if folder.is_dir() else source)
+
+    def find(file: str) -> Path | None:
+        if not folder.is_dir():
+            return find_on_hub(name, file, **hub)
+        return path if (path := folder / hub.get("subfolder", "") / file).exists() else None
+
+    if find("config.json") is None and (adapter := find(ADAPTER_CONFIG)) is not None:
+        return _with_adapter(name, json.loads(adapter.read_bytes()), model_class, fresh, options, hub)
+    weights = open_weights(name, **hub)
+    remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", "auto")
+    if (config := options.pop("config", None)) is None:
+        if find("config.json") is None:
+            raise CheckpointError(f"{name} has no config.json. For a model of your own, use shardwise.load_weights.")
+        config, options = transformers.AutoConfig.from_pretrained(
+            name, return_unused_kwargs=True, **remote, **hub, **options
+        )
+        options = {key: value for key, value in options.items() if key not in ("name_or_path", *_HUB_OPTIONS)}
+    if getattr(config, "quantization_config", None):
+        raise CheckpointError(f"{name} is quantised, and its weights cannot be sharded. Use the unquantised model.")
+    kind, config = _choose_class(transformers, model_class, config, remote)
+    if find("generation_config.json") is not None:
+        options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(name, **hub))
+    else:
+        options.setdefault("generation_config", transformers.GenerationConfig.from_model_config(config))
+    may_mismatch = options.pop("ignore_mismatched_sizes", False)
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **options,
+    )
+    model.name_or_path = model.config.name_or_path = name
+
+    problems = dict.fromkeys(report["missing_keys"], "is not in the files")
+    for key, stored, wanted in () if may_mismatch else report["mismatched_keys"]:
+        problems[key] = f"stored with shape {tuple(stored)}, but has {tuple(wanted)} in the model"
+    wrong = [key for key in sorted(problems) if not any(f".{part}." in f".{key}." for part in fresh)]
+    lines = [f"{key}: {problems[key]}" for key in wrong]
+    refuse(name, lines, f"Check that it is a {kind.__name__}, or list what may start at random in `fresh`.")
+    return model
+
+
+def _choose_class(transformers: Any, wanted: Any, config: Any, remote: dict[str, Any]) -> tuple[Any, Any]:
+    if wanted is None:
+        architecture = (config.architectures or [""])[0]
+        mapped = [auto for auto, to in (getattr(config, "auto_map", None) or {}).items() if to.endswith(architecture)]
+        names = [*mapped, architecture] if remote["trust_remote_code"] and architecture else [architecture]
+        wanted = next(getattr(transformers, n) for n in (*names, "AutoModel") if n and hasattr(transformers, n))
+    if issubclass(wanted, transformers.PreTrainedModel):
+        return wanted, config
+    dtype = config.dtype
+    with torch.device("meta"):  # an Auto class tells its choice only by building it
+        trial = wanted.from_config(config, **remote)
+    trial.config.dtype = dtype
+    return type(trial), trial.config
+
+
+def _with_adapter(
+    name: str, adapter: dict[str, Any], model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]
+) -> Any:
+    peft, transformers = require("peft"), require("transformers")
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise CheckpointError(f"{name} is an adapter that names no base model. Set it in its {ADAPTER_CONFIG}.")
+    task = _AUTO_CLASSES.get(adapter.get("task_type") or "")
+    base_hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+    if adapter.get("revision"):
+        base_hub["revision"] = adapter["revision"]
+    fresh = fresh + list(adapter.get("modules_to_save") or ())
+    model = _lazy_model(base, model_class or (task and getattr(transformers, task)), fresh, options | base_hub)
+    return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu", **hub).eval()
+
+
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def _hollow_out(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Put meta parameters in place of the lazy ones, which are returned by key. Buffers are read now."""
+    keys = {id(value): key for key, value in state_of(model).items()}
+    weights: dict[str, torch.Tensor] = {}
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    for path, tensor in ((path, tensor) for path, tensor in named if isinstance(tensor, Lazy)):
+        if tensor not in replacements and isinstance(tensor, nn.Parameter):
+            weights[keys.get(id(tensor), path)] = tensor
+            blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            replacements[tensor] = nn.Parameter(blank, tensor.requires_grad)
+        elif tensor not in replacements:
+            replacements[tensor] = dense(tensor)
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, replacements[tensor])
+    return weights

@@ -1,0 +1,113 @@
+"""A checkpoint on disk, opened for reading."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import manifest
+from shardwise.checkpoint.folder import was_committed
+from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, piece_name, understanding
+from shardwise.checkpoint.tensorfile import DamageError, TensorFile, damaged, stored_as
+from shardwise.checkpoint.values import Where, decode
+from shardwise.engine.boxes import Box
+from shardwise.errors import CheckpointError
+
+
+class Reader:
+    """Reads any box of any tensor, whichever ranks wrote it. Nothing may be trusted before `verify`."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            cause = "is a file" if path.exists() else "does not exist"
+            raise CheckpointError(f"{path} {cause}. Pass the folder that was given to shardwise.save.")
+        if not was_committed(path):
+            raise DamageError(
+                f"{path / manifest.NAME} is missing: no shardwise.save to this folder has finished. "
+                "For safetensors weights use shardwise.from_pretrained or shardwise.load_weights."
+            )
+        self.path = path
+        self.manifest = Manifest.read(path)
+        self.ranks = len(self.manifest.headers)
+        self.catalog = self.manifest.catalog
+        self._files: dict[int, TensorFile] = {}
+        self._small: dict[str, torch.Tensor] = {}
+
+    def file(self, rank: int) -> TensorFile:
+        if rank not in self._files:
+            path = self.path / self.manifest.shards / manifest.rank_file(rank)
+            self._files[rank] = TensorFile(path, self.manifest.headers[rank])
+        return self._files[rank]
+
+    def verify(self, part: int = 0, parts: int = 1, *, data: bool = True) -> None:
+        """Check one of `parts` shares of the checkpoint. With `data=False`, only headers and sizes."""
+        for job in range(part, max(parts, self.ranks), parts):
+            rank = job % self.ranks
+            file = self.file(rank)
+            self._check_backed(self.manifest.catalog, rank)
+            self._check_backed(self._own(rank), rank)
+            if data:  # with more readers than files, several share a file
+                file.verify(list(file.records)[job // self.ranks :: len(range(rank, parts, self.ranks)) or 1])
+            del self._files[rank]  # thousands of headers would add up
+
+    def see_as(self, rank: int) -> None:
+        """From now on give `rank`'s own values, where it had some."""
+        own = self._own(rank)
+        self.catalog = Catalog(self.catalog.entries | own.entries, self.catalog.tensors | own.tensors)
+
+    def stored(self, entry: str) -> tuple[str, Stored] | None:
+        """The tensor that `entry` is, if it is one."""
+        match self.catalog.entries[entry]:
+            case {"tensor": name}:
+                with understanding(self.path / manifest.NAME):
+                    return name, self.catalog.tensors[name]
+        return None
+
+    def read(self, name: str, box: Box, out: torch.Tensor) -> None:
+        dtype, grid, _ = self.catalog.tensors[name]
+        for piece, rank in grid.touching(box):
+            if (part := piece.overlap(box)) is not None:
+                self.file(rank).read(piece_name(name, piece), part.inside(piece), part.inside(box).of(out), dtype)
+
+    def whole(self, name: str, where: Where = ()) -> torch.Tensor:
+        """A tensor on the CPU. One that is named twice is made once, so memory never exceeds the files."""
+        if name not in self._small:
+            dtype, grid, _ = self.catalog.tensors[name]
+            self._small[name] = torch.empty(grid.shape, dtype=dtype, device="cpu")
+            self.read(name, Box.whole(grid.shape), self._small[name])
+        return self._small[name]
+
+    def value(self, entry: str, fetch: Any = None) -> Any:
+        with understanding(self.path / manifest.NAME):
+            return decode(self.catalog.entries[entry], fetch or self.whole)
+
+    def names(self, kind: str) -> list[str]:
+        """The names of the "models" or the "optimizers"."""
+        prefix = f"{kind}/"
+        return list(dict.fromkeys(entry.split("/")[1] for entry in self.catalog.entries if entry.startswith(prefix)))
+
+    def keys(self, prefix: str) -> list[str]:
+        return [entry.removeprefix(prefix) for entry in self.catalog.entries if entry.startswith(prefix)]
+
+    def _own(self, rank: int) -> Catalog:
+        file = self.file(rank)
+        if manifest.OWN not in file.records:
+            return Catalog()
+        file.verify([manifest.OWN])
+        with understanding(file.path):
+            record = file.records[manifest.OWN]
+            text = torch.empty(record.shape, dtype=record.dtype, device="cpu")
+            file.read(manifest.OWN, Box.whole(record.shape), text)
+            own = Catalog.from_json(json.loads(text.numpy().tobytes()), self.ranks)
+            if any(set(stored.grid.holders) - {rank} for stored in own.tensors.values()):
+                raise ValueError("its own tensors lie in other files")
+            return own
+
+    def _check_backed(self, catalog: Catalog, rank: int) -> None:
+        file = self.file(rank)
+        for name, (dtype, grid, _) in catalog.tensors.items():
+            for box in grid.held_by(rank):
+                record = file.records.get(piece_name(name, box))
+                if record is None or record[:2] != stored_as(dtype, box.shape):
+                    raise damaged(self.path / manifest.NAME, f"{file.path} does not hold {name} as it is described")

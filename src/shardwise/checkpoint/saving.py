@@ -1,0 +1,156 @@
+"""Save a checkpoint, now or in the background."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint import snapshot, tensorfile
+from shardwise.checkpoint.folder import Draft
+from shardwise.checkpoint.manifest import Manifest
+from shardwise.checkpoint.ranks import Ranks
+from shardwise.checkpoint.state import Models, Optimizers, Subjects
+
+_log = logging.getLogger("shardwise")
+_running: dict[tuple[int, ...], "Save"] = {}  # for each set of ranks, the save that has not been waited for
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    background: bool = False,
+) -> "Save":
+    """Write a checkpoint that loads on any number of ranks. Call it on every rank.
+
+        shardwise.save("run/latest", model, optimizer, extra={"step": step, "schedule": schedule.state_dict()})
+
+    Whatever happens meanwhile, `path` afterwards holds the whole of what it held before, or the whole of this.
+
+    Args:
+        path: A folder, on a file system that all ranks share. Other files in it are left alone.
+        model: A module, or a dict or list of them. If none is sharded, this process saves alone.
+        optimizer: An optimizer, or a dict or list of them.
+        extra: Nested containers of plain values and tensors. Each rank may pass its own.
+        background: Return as soon as the state has been copied to host memory, and write while training goes on.
+
+    Returns:
+        The save, whose `wait()` matters only for one in the background.
+    """
+    return start(as_path(path), Subjects(model, optimizer), extra, background, then=lambda: None)
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise ValueError("The path is empty. Name a folder.")
+    return Path(path).expanduser().absolute()  # the program may change its directory during a save
+
+
+def start(path: Path, subjects: Subjects, extra: Any, background: bool, then: Callable[[], None]) -> "Save":
+    """`then` runs on one rank, once the checkpoint is committed."""
+    ranks = Ranks(subjects.tensors())
+    with ranks.together("save a checkpoint"):
+        settle(ranks)
+        state = snapshot.take(subjects, extra, ranks)
+        draft = Draft(path, ranks.first(Draft(path).shards))
+        job = Save(ranks, draft, state, then)
+        try:
+            with ranks.step():
+                if ranks.rank == 0:
+                    draft.begin()
+            with ranks.step():
+                draft.check_visible()
+                if background:
+                    state.detach()
+        except BaseException:
+            job._abandon()
+            raise
+        if background:
+            _running[ranks.members] = job
+            job._thread.start()
+        else:
+            job.wait()
+    return job
+
+
+def settle(ranks: Ranks) -> None:
+    """Finish the background save of these ranks, raising its error, and let this process's other saves write."""
+    for members, job in list(_running.items()):
+        if members == ranks.members:
+            job.wait()
+        else:
+            job._thread.join()
+
+
+class Save:
+    """A save that has begun, as `shardwise.save` returns it.
+
+    The thread makes no collective call, so it cannot get in the way of training. Whichever rank finishes its file last
+    sees all the files and commits, so no thread waits for a rank that may have died.
+    """
+
+    def __init__(self, ranks: Ranks, draft: Draft, state: snapshot.Snapshot, then: Callable[[], None]) -> None:
+        self._ranks, self._draft, self._state, self._then = ranks, draft, state, then
+        self._thread = threading.Thread(target=self._work, name="shardwise-save")  # no daemon: exit waits for it
+        self._error: Exception | None = None
+        self._committed = self._over = False
+
+    def wait(self) -> None:
+        """Return when the checkpoint is safe on disk, or raise why it is not. Call it on every rank.
+
+        The next `save` or `load` does this first.
+        """
+        if self._over:
+            if self._error:
+                raise self._error
+            return
+        ranks = self._ranks
+        with ranks.together("finish saving a checkpoint"):
+            if self._thread.ident is not None:
+                self._thread.join()
+                del _running[ranks.members]
+            try:
+                with ranks.step():
+                    if self._error:
+                        raise self._error
+                    if self._thread.ident is None:
+                        self._write()
+                committed = any(ranks.share(self._committed))
+                with ranks.step():
+                    if ranks.rank == 0 and not committed:
+                        self._draft.finish(ranks.size, self._manifest)
+                        self._then()
+            except BaseException as error:
+                self._error = error if isinstance(error, Exception) else None
+                self._abandon()
+                raise
+            finally:
+                self._over = True
+
+    def _write(self) -> None:
+        pieces, self._state.pieces = self._state.pieces, {}
+        try:
+            self._draft.add(self._ranks.rank, lambda path: tensorfile.write(path, pieces))
+        finally:
+            pieces.clear()  # a traceback must not keep the snapshot
+
+    def _work(self) -> None:
+        try:
+            self._write()
+            if self._draft.is_whole(self._ranks.size) and self._draft.commit(self._ranks.size, self._manifest):
+                self._committed = True
+                self._then()
+        except Exception as error:
+            self._error = error
+            _log.error("Saving %s in the background failed: %s", self._draft.path, error)
+
+    def _manifest(self, headers: list[str]) -> Manifest:
+        return Manifest(self._draft.shards, headers, self._state.catalog, self._state.differing)
+
+    def _abandon(self) -> None:
+        if self._ranks.rank == 0:
+            self._draft.abandon()

@@ -1,0 +1,117 @@
+"""A run's checkpoints, one folder a step."""
+
+import contextlib
+import logging
+import operator
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint import folder, loading, saving
+from shardwise.checkpoint.ranks import Ranks
+from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.state import Models, Optimizers, Subjects
+from shardwise.checkpoint.tensorfile import DamageError
+from shardwise.errors import CheckpointError
+
+_log = logging.getLogger("shardwise")
+
+
+class Checkpoints:
+    """Save as a run goes, keep the last few, and resume from the newest good one.
+
+        checkpoints = shardwise.Checkpoints("run", keep=2)
+        start, extra = checkpoints.load(model, optimizer)  # (0, None) the first time
+        for step in range(start + 1, steps + 1):
+            ...
+            if step % 1000 == 0:
+                checkpoints.save(step, model, optimizer, background=True)
+        checkpoints.wait()
+
+    Args:
+        path: The folder that holds `step-1000`, `step-2000` and so on. Anything else in it is left alone.
+        keep: How many to keep, or None for all. One is removed only once that many later ones are safe on disk.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, keep: int | None = None) -> None:
+        if keep is not None and operator.index(keep) < 1:
+            raise ValueError(f"keep={keep} would leave no checkpoint. Pass at least 1, or None to keep all.")
+        self._path, self._keep = saving.as_path(path), keep
+        self._last: saving.Save | None = None
+
+    def path(self, step: int) -> Path:
+        """The folder of a step's checkpoint."""
+        if operator.index(step) < 0:
+            raise ValueError(f"A step cannot be negative, as {step} is.")
+        return self._path / f"step-{operator.index(step)}"
+
+    def steps(self) -> list[int]:
+        """The steps whose save was completed, in rising order. It does not communicate."""
+        return [step for step in self._begun() if folder.was_committed(self.path(step))]
+
+    def save(
+        self, step: int, model: Models, optimizer: Optimizers = None, *, extra: Any = None, background: bool = False
+    ) -> None:
+        """As `shardwise.save`. Older checkpoints go once this one is committed."""
+        subjects = Subjects(model, optimizer)
+        self._last = saving.start(self.path(step), subjects, extra, background, then=lambda: self._prune(step))
+
+    def wait(self) -> None:
+        """Return when the last save is safe on disk, or raise why it is not. Call it on every rank."""
+        if self._last:
+            self._last.wait()
+
+    def load(self, model: Models, optimizer: Optimizers = None) -> tuple[int, Any]:
+        """Load the newest checkpoint that is not damaged. Return its step and `extra`, or (0, None) if there is none.
+
+        A damaged one is passed over with a warning. If all are damaged, that is an error.
+        """
+        subjects = Subjects(model, optimizer)
+        ranks = Ranks(subjects.tensors())
+        with ranks.together("load a checkpoint"):
+            saving.settle(ranks)
+            with ranks.step():
+                steps = self.steps() if ranks.rank == 0 else []
+            errors = []
+            for step in reversed(ranks.first(steps)):
+                try:
+                    reader = loading.open_verified(self.path(step), ranks)
+                except DamageError as error:
+                    errors.append(str(error))
+                    continue
+                if errors and ranks.rank == 0:
+                    _log.warning(
+                        "Resuming from step %d, since later ones are damaged:\n  %s", step, "\n  ".join(errors)
+                    )
+                return step, loading.restore(reader, subjects, ranks)
+            if errors:
+                raise CheckpointError(
+                    f"Every checkpoint in {self._path} is damaged. To start afresh, move them away.\n  "
+                    + "\n  ".join(errors)
+                )
+            return 0, None
+
+    def _begun(self) -> list[int]:
+        found = list(self._path.iterdir()) if self._path.exists() else []
+        return sorted(
+            int(each.name[5:]) for each in found if re.fullmatch(r"step-(0|[1-9][0-9]*)", each.name) and each.is_dir()
+        )
+
+    def _prune(self, saved: int) -> None:
+        """Count back from the step just saved, which is known to be good. Later steps neither count nor go."""
+        if self._keep is None:
+            return
+        kept = 1
+        for path in [self.path(step) for step in reversed(self._begun()) if step < saved]:
+            try:
+                if path.is_symlink():
+                    continue
+                if kept >= self._keep or not folder.was_committed(path):
+                    folder.remove(path)
+                    continue
+                with contextlib.suppress(CheckpointError):
+                    Reader(path).verify(data=False)
+                    kept += 1
+            except OSError as error:
+                _log.warning("The old checkpoint %s could not be removed: %s", path, error)

@@ -1,0 +1,172 @@
+"""What each rank writes.
+
+Every value is an entry with a name. A DTensor's boxes are written by their holders. Of anything else, the first rank
+that has it writes the common value, and a rank whose value differs writes its own beside it.
+"""
+
+import collections
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint import manifest
+from shardwise.checkpoint.about import about
+from shardwise.checkpoint.manifest import Catalog, Stored, dumps, piece_name
+from shardwise.checkpoint.ranks import Ranks
+from shardwise.checkpoint.state import MEMBERS, Subjects, listing, plain_key
+from shardwise.checkpoint.tensorfile import checksum, checksum_of, is_dense
+from shardwise.checkpoint.values import Where, describe, encode
+from shardwise.engine.boxes import Grid, grid_of, held
+from shardwise.engine.pieces import local
+from shardwise.errors import CheckpointError
+
+
+@dataclass
+class Snapshot:
+    catalog: Catalog  # the same on every rank
+    differing: list[str]
+    pieces: dict[str, torch.Tensor]  # this rank's file; views of the live tensors until `detach`
+
+    def detach(self) -> None:
+        """Copy the pieces, so that training may go on."""
+        self.pieces = {name: piece.to("cpu", copy=True) for name, piece in self.pieces.items()}
+
+
+def take(subjects: Subjects, extra: Any, ranks: Ranks) -> Snapshot:
+    """Agree on who writes what. Ranks tell only how they differ from rank 0, so messages stay small."""
+    with ranks.step():
+        mine = _Entries(ranks)
+        mine.collect(subjects, extra)
+        prints = {entry: mine.fingerprint(entry) for entry in mine.catalog.entries}
+    first_prints, first_sharded, first = ranks.first((prints, mine.sharded(), mine.catalog.to_json()))
+    with ranks.step():
+        if odd := sorted({name for name, _ in mine.sharded().items() ^ first_sharded.items()}):
+            raise CheckpointError(
+                f"Ranks 0 and {ranks.rank} do not hold the same sharded tensors, so nothing was saved. Pass the same "
+                f"models and optimizers on every rank. These differ:\n  {listing(odd)}"
+            )
+    odd_prints = {entry: prints[entry] for entry in prints if prints[entry] != first_prints.get(entry)}
+    told = ranks.share((odd_prints, mine.part([entry for entry in prints if entry not in first_prints]).to_json()))
+
+    common, known, differing = Catalog.from_json(first, ranks.size), dict(first_prints), set()
+    for their_prints, theirs in told:
+        new = Catalog.from_json(theirs, ranks.size)
+        common = Catalog(_joined(common.entries, new.entries), _joined(common.tensors, new.tensors))
+        differing |= {entry for entry, mark in their_prints.items() if known.setdefault(entry, mark) != mark}
+
+    with ranks.step():
+        own = mine.part([entry for entry in prints if prints[entry] != known[entry]])
+        own.tensors = {name: stored for name, stored in own.tensors.items() if not stored.distributed}
+        pieces = mine.pieces(common) | mine.pieces(own)
+        if own.entries:
+            pieces[manifest.OWN] = torch.frombuffer(bytearray(dumps(own.to_json())), dtype=torch.uint8)
+    return Snapshot(common, sorted(differing), pieces)
+
+
+def _joined(first: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    for name, value in later.items():
+        first.setdefault(name, value)
+    return first
+
+
+class _Entries:
+    """All that this rank has."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.catalog = Catalog()
+        self._live: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}  # by identity: a tied weight is stored once
+        self._uses: dict[str, list[str]] = {}  # the tensors of each entry
+        self._turns: collections.Counter[torch.Size] = collections.Counter()
+        self._sole: set[str] = set()  # entries that no other rank has, which need no comparing
+
+    def collect(self, subjects: Subjects, extra: Any) -> None:
+        states = subjects.states()
+        for name, state in states.items():
+            self._add(f"about/{name}", about(subjects.models[name]))
+            for key, value in state.items():
+                self._add(f"models/{name}/{plain_key(key)}", value)
+        for name, groups in subjects.groups(states).items():
+            optimizer = subjects.optimizers[name]
+            packed = optimizer.state_dict()
+            rest, saved_groups = dict(packed["state"]), []
+            for group, params in zip(packed["param_groups"], groups, strict=True):
+                saved_groups.append({k: v for k, v in group.items() if k not in MEMBERS} | {"params": list(params)})
+                for index, key in zip(group["params"], params, strict=True):
+                    if state := rest.pop(index, None):
+                        self._add(f"optimizers/{name}/{key}", state, shared=False)
+                        if hasattr(optimizer, "owns"):
+                            self._sole.add(f"optimizers/{name}/{key}")
+            # Optimizers of other libraries add keys. ByOwner's describes these ranks, and would mislead others.
+            added = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "owned")}
+            summary = {"class": type(optimizer).__name__, "groups": saved_groups, "state": rest, "added": added}
+            self._add(f"optimizers/{name}", summary, shared=False)
+        self._add("extra", extra, shared=False)
+
+    def _add(self, entry: str, value: Any, *, shared: bool = True) -> None:
+        names = self._names if shared else {}
+        uses = self._uses[entry] = []
+
+        def store(tensor: torch.Tensor, where: Where) -> str:
+            if id(tensor) not in names:
+                _check_storable(tensor, where)
+                name = "/".join(map(str, where))
+                while name in self._live:
+                    name += "'"
+                names[id(tensor)], self._live[name] = name, tensor
+                self.catalog.tensors[name] = self._stored(tensor)
+            uses.append(names[id(tensor)])
+            return uses[-1]
+
+        try:
+            self.catalog.entries[entry] = encode(value, store, (entry,))
+        except RecursionError:
+            raise CheckpointError(f"{entry} contains itself, or is nested too deeply to be saved.") from None
+
+    def _stored(self, tensor: torch.Tensor) -> Stored:
+        if isinstance(tensor, DTensor):
+            self._turns[tensor.shape] += 1  # ranks that hold equal copies take turns, to spread the writing
+            return Stored(tensor.dtype, grid_of(tensor, self.ranks.members, self._turns[tensor.shape]), True)
+        return Stored(tensor.dtype, Grid.whole(tensor.shape, self.ranks.rank), False)
+
+    def sharded(self) -> dict[str, str]:
+        return {
+            name: f"{tensor.dtype} {tuple(tensor.shape)} {tensor.placements} {tensor.device_mesh.shape}"
+            for name, tensor in self._live.items()
+            if isinstance(tensor, DTensor)
+        }
+
+    def fingerprint(self, entry: str) -> str:
+        if self.ranks.size == 1 or entry in self._sole:
+            return str(self.ranks.rank)
+        plain = [tensor for name in self._uses[entry] if not isinstance(tensor := self._live[name], DTensor)]
+        contents = [(str(tensor.dtype), tensor.shape, checksum_of(tensor.detach())) for tensor in plain]
+        return checksum(dumps([self.catalog.entries[entry], contents]))
+
+    def part(self, entries: list[str]) -> Catalog:
+        tensors = {name: self.catalog.tensors[name] for entry in entries for name in self._uses[entry]}
+        return Catalog({entry: self.catalog.entries[entry] for entry in entries}, tensors)
+
+    def pieces(self, catalog: Catalog) -> dict[str, torch.Tensor]:
+        """The boxes that `catalog` expects in this rank's file."""
+        pieces: dict[str, torch.Tensor] = {}
+        for name, stored in catalog.tensors.items():
+            if boxes := stored.grid.held_by(self.ranks.rank):
+                views = held(self._live[name])
+                pieces |= {piece_name(name, box): views[box] for box in boxes}
+        return pieces
+
+
+def _check_storable(tensor: torch.Tensor, where: Where) -> None:
+    if isinstance(tensor, DTensor) and where[0] == "extra":
+        problem = "is a DTensor. Pass its module beside the model, as in {'model': model, 'ema': ema}, or make it whole"
+    elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        problem = "has no value yet. Initialise or load it first"
+    elif not is_dense(local(tensor)):
+        problem = "is sparse, quantised or otherwise no plain array, which safetensors cannot hold. Make it one"
+    else:
+        return
+    raise CheckpointError(f"{describe(where)} {problem}.")

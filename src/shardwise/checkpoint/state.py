@@ -1,0 +1,96 @@
+"""Models and optimizers under the names that a checkpoint gives them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.engine.passes import passes
+from shardwise.errors import CheckpointError
+
+Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
+Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
+
+T = TypeVar("T")
+
+MEMBERS = ("params", "param_names")  # the keys of an optimizer's group that are not options
+
+
+class Subjects:
+    """What one call saves or loads."""
+
+    def __init__(self, model: Models, optimizer: Optimizers) -> None:
+        self.models = {name: unwrap(module) for name, module in _named(model, nn.Module, "model").items()}
+        self.optimizers = {} if optimizer is None else _named(optimizer, Optimizer, "optimizer")
+        if passes.blocks or passes.forwards:
+            raise CheckpointError(
+                "A checkpoint holds shards. Save and load outside `gathered` and outside the forward."
+            )
+        if not self.models:
+            raise CheckpointError("No model was given. Pass a module, or a dict or a list of them.")
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return itertools.chain.from_iterable(map(tensors_of, self.models.values()))
+
+    def states(self) -> dict[str, dict[str, Any]]:
+        return {name: state_of(model) for name, model in self.models.items()}
+
+    def groups(self, states: dict[str, dict[str, Any]]) -> dict[str, list[dict[str, torch.Tensor]]]:
+        """For each optimizer and each of its groups, the parameters by `model/key`."""
+        names: dict[int, str] = {}
+        for name, model in self.models.items():
+            for key, value in itertools.chain(states[name].items(), model.named_parameters()):
+                names.setdefault(id(value), f"{name}/{plain_key(key)}")
+        groups = {name: [group["params"] for group in o.param_groups] for name, o in self.optimizers.items()}
+        for name, lists in groups.items():
+            if strays := [tuple(p.shape) for params in lists for p in params if id(p) not in names]:
+                raise CheckpointError(
+                    f"{name!r} optimizes {len(strays)} tensors that are in none of the models (shapes: "
+                    f"{listing(map(str, strays), ', ', 5)}). Make the optimizer after sharding, and pass every module "
+                    "that it trains: {'model': model, 'head': head}."
+                )
+        return {name: [{names[id(p)]: p for p in params} for params in lists] for name, lists in groups.items()}
+
+
+def _named(given: Any, kind: Any, noun: str) -> dict[str, Any]:
+    if isinstance(given, kind):
+        return {noun: given}
+    if isinstance(given, list | tuple):
+        given = {str(index): item for index, item in enumerate(given)}
+    for item in given.values() if isinstance(given, Mapping) else [given]:
+        if not isinstance(item, kind):
+            raise TypeError(
+                f"`{noun}` takes a {kind.__name__}, or a dict or list of them, not a {type(item).__name__}."
+            )
+    for name in given:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ValueError(f"{name!r} cannot be the name of a {noun}. Use a string without '/'.")
+    return dict(given)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's and DDP's wrappers, which add to every key."""
+    while "_orig_mod" in dict(model.named_children()) or isinstance(model, nn.parallel.DistributedDataParallel):
+        model = next(model.children())
+    return model
+
+
+def plain_key(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())
+
+
+def state_of(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict, holding its own tensors: shards are not gathered, and tied ones are one object."""
+    return dict(model.state_dict(keep_vars=True))
+
+
+def listing(items: Iterable[str], separator: str = "\n  ", most: int = 50) -> str:
+    items = list(items)
+    return separator.join(items[:most] + [f"and {len(items) - most} more"] * (len(items) > most))

@@ -1,0 +1,244 @@
+"""Safetensors files, read and written a slab at a time.
+
+The `safetensors` library writes only what is in memory all at once, and reads through a mapping, which counts as
+the process's memory and turns a failing disk into SIGBUS. Plain reads and writes have neither problem.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+import xxhash
+
+from shardwise.engine.boxes import Box
+from shardwise.errors import CheckpointError
+
+SLAB_BYTES = 16 << 20  # the most that is copied, cast or sent at once
+_HASH_BYTES = 1 << 19  # small enough to be hashed from the processor's cache
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class DamageError(CheckpointError):
+    """A file is missing, or is not what was written."""
+
+
+def damaged(path: Path, how: str) -> DamageError:
+    return DamageError(f"{path} is damaged: {how}. Restore it from a copy.")
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def stored_as(dtype: torch.dtype, shape: Sequence[int]) -> tuple[torch.dtype, tuple[int, ...]]:
+    """A dtype that safetensors lacks (complex128) is stored as bytes, in one more dimension."""
+    return (dtype, tuple(shape)) if dtype in _CODES else (torch.uint8, (*shape, dtype.itemsize))
+
+
+def slabs(box: Box, itemsize: int) -> Iterator[Box]:
+    """Cut `box`, in row-major order, into boxes of at most SLAB_BYTES."""
+    if not all(box.shape):
+        return
+    if not box.shape:
+        yield box
+        return
+    dim = next(d for d in range(len(box.shape)) if math.prod(box.shape[d + 1 :]) * itemsize <= SLAB_BYTES)
+    step = SLAB_BYTES // (math.prod(box.shape[dim + 1 :]) * itemsize)
+    spans = [range(start, start + size) for start, size in zip(*box, strict=True)]
+    for *outer, first in itertools.product(*spans[:dim], spans[dim][::step]):
+        shape = (*[1] * dim, min(step, spans[dim].stop - first), *box.shape[dim + 1 :])
+        yield Box((*outer, first, *box.start[dim + 1 :]), shape)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are simply in its memory."""
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or wraps)
+
+
+def contents(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The bytes of `tensor` in row-major order. Each part is valid until the next is asked for."""
+    for box in slabs(Box.whole(tensor.shape), tensor.dtype.itemsize):
+        slab = box.of(tensor).cpu().resolve_conj().resolve_neg().contiguous()
+        yield _memory(slab)
+
+
+def checksum_of(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_64()
+    for part in contents(tensor):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    # Not through numpy, which would leave the user's storage unresizable.
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Widest elements first, so that every tensor is aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def header_of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
+    table: dict[str, Any] = {"__metadata__": metadata}
+    offset = 0
+    for name, tensor in tensors.items():
+        dtype, shape = stored_as(tensor.dtype, tensor.shape)
+        end = offset + math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise CheckpointError(f"{len(tensors)} tensors are more than one safetensors file can list. Join small ones.")
+    return len(text).to_bytes(8, "little") + text
+
+
+def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write a new, synced file whose metadata maps each tensor's name to the checksum of its bytes."""
+    tensors = in_file_order(tensors)
+    sums = dict.fromkeys(tensors, checksum(b""))  # placeholders of the right width
+    with open(path, "xb") as file:
+        file.write(header_of(tensors, sums))
+        for name, tensor in tensors.items():
+            digest = xxhash.xxh3_64()
+            for part in contents(tensor):
+                for start in range(0, len(part), _HASH_BYTES):
+                    digest.update(part[start : start + _HASH_BYTES])
+                    file.write(part[start : start + _HASH_BYTES])
+            sums[name] = digest.hexdigest()
+        file.seek(0)
+        file.write(header_of(tensors, sums))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    if not path.is_file():  # opening a pipe would wait for ever
+        raise DamageError(f"{path} is missing. Restore it from a copy, or check that this rank sees that file system.")
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def read_header(path: Path) -> tuple[bytes, int]:
+    """A file's header with its length in front, and the file's size."""
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        front = file.read(8)
+        length = int.from_bytes(front, "little")
+        if length > min(size - 8, _MAX_HEADER_BYTES):
+            raise damaged(path, "it is cut short, or is no safetensors file")
+        return front + file.read(length), size
+
+
+class Record(NamedTuple):
+    """A tensor in a file."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+
+class TensorFile:
+    """A safetensors file whose header has been checked against its size, and against `header_checksum` if given."""
+
+    def __init__(self, path: Path, header_checksum: str | None = None) -> None:
+        self.path = path
+        header, size = read_header(path)
+        if header_checksum not in (None, checksum(header)):
+            raise damaged(path, "its header does not match its checksum")
+        try:
+            table = json.loads(header[8:])
+            self.metadata: dict[str, str] = dict(table.pop("__metadata__", None) or {})
+            self.records = {name: self._record(name, entry, len(header)) for name, entry in table.items()}
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise damaged(path, f"its header cannot be understood ({error!r})") from error
+        end = len(header)
+        for offset, nbytes in sorted((record.offset, record.nbytes) for record in self.records.values()):
+            if offset != end:
+                raise damaged(path, "its tensors overlap or leave a gap")
+            end += nbytes
+        if end != size:
+            raise damaged(path, f"it has {size} bytes, not {end}")
+
+    def _record(self, name: str, entry: Any, base: int) -> Record:
+        if entry["dtype"] not in DTYPES:
+            raise CheckpointError(f"{self.path} stores {name} as {entry['dtype']}. Use weights that are not quantised.")
+        dtype, shape, (start, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+        counts = all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
+        if not counts or end - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"the shape of {name} does not match its bytes")
+        return Record(dtype, shape, base + start, end - start)
+
+    def verify(self, names: Sequence[str]) -> None:
+        """Compare tensors with the checksums that `write` stored."""
+        buffer = memoryview(bytearray(_HASH_BYTES))
+        with reading(self.path) as file:
+            for name in names:
+                record, digest = self.records[name], xxhash.xxh3_64()
+                for done in range(0, record.nbytes, len(buffer)):
+                    part = buffer[: record.nbytes - done]
+                    self._fill(file, record.offset + done, part)
+                    digest.update(part)
+                if digest.hexdigest() != self.metadata.get(name):
+                    raise damaged(self.path, f"{name} does not match its checksum")
+
+    def read(self, name: str, box: Box, out: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        """Copy `box` of a tensor into `out`, reading only the rows that it touches.
+
+        `dtype` is the tensor's own, where it is stored as bytes.
+        """
+        record = self.records[name]
+        dtype = dtype or record.dtype
+        shape = record.shape[: len(box.shape)]
+        rows = Box(box.start[:1] + (0,) * len(shape[1:]), box.shape[:1] + shape[1:])
+        in_place = rows == box and out.dtype == dtype and out.is_cpu and is_dense(out) and out.is_contiguous()
+        with reading(self.path) as file:
+            for slab in slabs(rows, dtype.itemsize):
+                if (wanted := slab.overlap(box)) is None:
+                    continue
+                index = sum(start * math.prod(shape[dim + 1 :]) for dim, start in enumerate(slab.start))
+                target = wanted.inside(box).of(out)
+                direct = in_place and not (out.is_conj() or out.is_neg())
+                buffer = target if direct else torch.empty(slab.shape, dtype=dtype, device="cpu")
+                self._fill(file, record.offset + index * dtype.itemsize, _memory(buffer))
+                if not direct:
+                    target.copy_(wanted.inside(slab).of(buffer))
+
+    def _fill(self, file: Any, offset: int, buffer: memoryview) -> None:
+        file.seek(offset)
+        if file.readinto(buffer) != len(buffer):
+            raise damaged(self.path, "it was cut short while it was being read")
