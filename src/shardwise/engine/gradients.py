@@ -77,7 +77,7 @@ def keep_back(unit: Unit, grads: dict[int, Tensor]) -> None:
         else:
             slot.unsynced.add_(grad)
         if slot.param.grad is None:  # something for `zero_grad` to clear
-            slot.param.grad = as_gradient(slot, torch.zeros_like(slot.local))
+            slot.param.grad = as_gradient(slot, torch.zeros_like(slot.local)).to(slot.param.grad_dtype)
 
 
 def kept_back(unit: Unit) -> int:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise import _torch
-from shardwise.device import host_empty
 from shardwise.engine import guards
 from shardwise.engine.entries import intercept
 from shardwise.engine.gate import Gate
@@ -125,7 +124,7 @@ def _own_rows(unit: Unit, whole: Tensor) -> Tensor:
     rows = unit.grid.rows(whole.shape)
     part = whole[slice(*rows.span)] if rows.ranks > 1 else whole
     if unit.settings.offload:
-        return host_empty(part.shape, part.dtype, unit.grid.device).copy_(part)
+        return unit.host_empty(part.shape, part.dtype).copy_(part)
     return part.clone()
 
 

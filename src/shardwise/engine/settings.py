@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -56,3 +57,9 @@ class Settings:
     forward_prefetch: int = 1
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     sync: bool = True  # False inside `no_sync`
+    pin_memory: bool = True  # of what is offloaded
+    divide_by: float | None = None  # the sum of the ranks' gradients; by default, by their number
+    # Takes the transport's place. It gets flat gradients, an equal part for each rank that shares the unit, and puts
+    # this rank's part, reduced and divided, in its second argument. Those results are summed over any replicas.
+    reducer: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+    after_reduce: Callable[[torch.Tensor], None] | None = None  # may change this rank's flat, reduced gradients

@@ -29,13 +29,13 @@ def open_gate(model: nn.Module, mesh: DeviceMesh | None, where: torch.device | s
         if where is not None:
             gate_of_ranks(tuple(sorted(mesh.mesh.flatten().tolist())), torch.device(where))
         return gate_of_mesh(mesh)
-    chosen = device.claim(torch.device(where) if where is not None else _natural_device(model))
+    chosen = device.claim(torch.device(where) if where is not None else natural_device(model))
     if not dist.is_initialized():
         _start_process_group(chosen, offload)
     return gate_of_ranks(tuple(range(dist.get_world_size())), chosen)
 
 
-def _natural_device(model: nn.Module) -> torch.device:
+def natural_device(model: nn.Module) -> torch.device:
     for param in model.parameters():
         if param.device.type not in ("cpu", "meta"):
             return torch.device(param.device.type)

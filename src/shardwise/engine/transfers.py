@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.device import Lane, host_empty
+from shardwise.device import Lane
 from shardwise.engine import spans
 from shardwise.engine.layout import Message, bits, messages
 from shardwise.engine.unit import Slot, Unit
@@ -144,21 +145,46 @@ class Reduce(Transfer[dict[int, Tensor]]):
         self._chunks = [torch.empty(message.length, dtype=message.kind[0], device=device) for message in self._messages]
         self._on_host: list[Tensor] = []
         if device.type != "cpu" and unit.slots[self._messages[0].members[0]].local.is_cpu:
-            self._on_host = [host_empty(chunk.shape, chunk.dtype, device) for chunk in self._chunks]
+            self._on_host = [unit.host_empty(chunk.shape, chunk.dtype) for chunk in self._chunks]
         self._launch(sum(chunk.nbytes for chunk in self._chunks) * unit.grid.routes.shards.size)
 
     def _layout(self, mask: int) -> list[Message[tuple[torch.dtype, bool]]]:
         unit = self.unit
-        key = ("reduce", mask, unit.settings.precision.reduce)
+        hooked = bool(unit.settings.reducer or unit.settings.after_reduce)  # hooks expect one call for a unit
+        key = ("reduce", mask, unit.settings.precision.reduce, hooked)
         if key not in unit.layouts:
             slots = (unit.slots[index] for index in bits(mask))
             sizes = ((s.index, (s.reduce_dtype, s.split), s.rows.chunk, s.reduce_dtype.itemsize) for s in slots)
-            unit.layouts[key] = messages(sizes, unit.grid.routes.shards.pack_below)
+            unit.layouts[key] = messages(sizes, sys.maxsize if hooked else unit.grid.routes.shards.pack_below)
         return unit.layouts[key]  # type: ignore[no-any-return]
 
     def _start(self) -> Wait:
+        settings = self.unit.settings
+        waits = self._through(settings.reducer) if settings.reducer else self._through_transport()
+        if settings.after_reduce:
+            while waits:
+                waits.pop(0)()  # now, so that a collective in the hook comes at the same point on each rank
+            for chunk in self._chunks:
+                settings.after_reduce(chunk)
+
+        def wait() -> None:
+            for one in waits:
+                one()
+            _copy_all(zip(self._on_host, self._chunks, strict=False))
+
+        return wait
+
+    def _through(self, reducer: Callable[[Tensor, Tensor], None]) -> list[Wait]:
+        grid, shards = self.unit.grid, [_real(chunk) for chunk in self._chunks]
+        for message, shard in zip(self._messages, shards, strict=True):
+            source, whole = _real(self._flatten(message)), shard.new_zeros(grid.routes.shards.size, len(shard))
+            (whole.view(-1)[: len(source)] if message.kind[1] else whole).copy_(source)  # unsplit: all to each rank
+            reducer(whole.view(-1), shard)
+        return [grid.routes.replicas.all_reduce(shards)] if grid.split and grid.routes.replicas.size > 1 else []
+
+    def _through_transport(self) -> list[Wait]:
         routes = self.unit.grid.routes
-        scale = 1 / routes.everyone.size
+        scale = 1 / (self.unit.settings.divide_by or routes.everyone.size)
         sources, scattered, replicated = [], [], []
         for message, chunk in zip(self._messages, self._chunks, strict=True):
             source = _real(self._flatten(message))
@@ -175,13 +201,7 @@ class Reduce(Transfer[dict[int, Tensor]]):
                 waits.append(routes.replicas.all_reduce(scattered))
         if replicated and routes.everyone.size > 1:
             waits.append(routes.everyone.all_reduce(replicated))
-
-        def wait() -> None:
-            for one in waits:
-                one()
-            _copy_all(zip(self._on_host, self._chunks, strict=False))
-
-        return wait
+        return waits
 
     def _flatten(self, message: Message[tuple[torch.dtype, bool]]) -> Tensor:
         dtype, slots, device = message.kind[0], self.unit.slots, self.unit.grid.device

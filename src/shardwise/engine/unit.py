@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
+from shardwise.device import CPU, host_empty
 from shardwise.engine.grid import Grid
 from shardwise.engine.settings import Settings
 from shardwise.errors import ShardingError
@@ -116,6 +117,9 @@ class Unit:
         self.uid = zlib.crc32(repr([slot.dtype for slot in self.slots]).encode(), self.uid)
         self.layouts.clear()
         self.placed = False
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return host_empty(shape, dtype, self.grid.device if self.settings.pin_memory else CPU)
 
     def trainable(self) -> int:
         mask = 0
