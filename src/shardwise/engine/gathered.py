@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,48 +13,123 @@ from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.engine.calls import Call
-from shardwise.engine.passes import gate_of_unit, passes
+from shardwise.engine.passes import Loan, gate_of_unit, passes
 from shardwise.engine.sites import Region
 from shardwise.engine.status import GATHERED, Activity
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardingError
 
+Copies = Callable[[Unit, list[Tensor]], Call]  # makes a block's call of what was gathered
+
 
 @contextlib.contextmanager
 def whole_weights(modules: Iterable[nn.Module], label: str, *, write: bool, stored: bool) -> Iterator[None]:
     """Inside, the modules hold private, whole copies of their weights, and running them needs no other rank."""
+    passes.recall()
+    with _filled(Region(modules), label, write, functools.partial(_tracked_copies, write=write, stored=stored)):
+        yield
+
+
+@contextlib.contextmanager
+def whole_parameters(
+    modules: Iterable[nn.Module], label: str, *, write: bool, only: int | None, device: torch.device | None
+) -> Iterator[None]:
+    """As `whole_weights`, but the copies are leaves, on `device`, that may always be changed and carry no gradient.
+
+    With `only`, the other ranks of the gate supply their shards and keep them.
+    """
+    passes.recall()
     region = Region(modules)
+    if only is None or all(gate_of_unit(unit).rank == only for unit in region.units):
+        with _filled(region, label, write, functools.partial(_leaf_copies, device=device)) as calls:
+            yield
+        for call in calls if write else ():
+            for slot, leaf in zip(call.unit.slots, call.weights or (), strict=True):
+                vars(slot.param.requires_grad_(leaf.requires_grad)).update(vars(leaf))
+        return
+    with passes.running(Activity(GATHERED, label)), _torch.outside_user_modes(), torch.no_grad():
+        for unit in region.units:
+            if not _is_pinned(unit):
+                passes.gate(gate_of_unit(unit)).gather(unit, stored=True)
+    yield
+
+
+def lend(borrower: object, modules: Iterable[nn.Module]) -> None:
+    """Give the modules whole weights, as a forward sees them, until `passes` recalls them.
+
+    During a pass there is nothing to do, since a weight is then gathered when it is read.
+    """
+    region = Region(modules)
+    if passes.depth or _torch.in_backward() or all(map(_is_pinned, region.units)):
+        return
+    stack = contextlib.ExitStack()
+    stack.enter_context(
+        _filled(region, "unshard", False, functools.partial(_tracked_copies, write=False, stored=False))
+    )
+    passes.loans[borrower] = Loan(stack.close, all(unit.settings.keep_weights for unit in region.units))
+
+
+def _tracked_copies(unit: Unit, values: list[Tensor], write: bool, stored: bool) -> Call:
+    if not stored:
+        values = [value.to(slot.compute_dtype) for slot, value in zip(unit.slots, values, strict=True)]
+    call = Call(unit, values)
+    call.writable = write
+    return call
+
+
+def _leaf_copies(unit: Unit, values: list[Tensor], device: torch.device | None) -> Call:
+    call = Call(unit, [value.to(device) for value in values])
+    call.writable, call.mask, call.weights = True, unit.trainable(), []
+    for slot, value in zip(unit.slots, call.values, strict=True):
+        leaf = nn.Parameter(value, slot.param.requires_grad)
+        vars(leaf).update(slot.attributes)
+        if leaf.requires_grad:
+            leaf.register_hook(functools.partial(_refuse_gradient, slot.name))
+        call.weights.append(leaf)
+    return call
+
+
+def _refuse_gradient(name: str, grad: Tensor) -> NoReturn:
+    raise ShardingError(
+        f"The loss depends on a summoned copy of {name}, whose gradient would never reach the shards. Run the forward "
+        "outside the block, or use `with shardwise.gathered(module):`, which is differentiable."
+    )
+
+
+@contextlib.contextmanager
+def _filled(region: Region, label: str, write: bool, copies: Copies) -> Iterator[list[Call]]:
+    """Yields the calls that are the block's own, and not those of a block or a forward around it."""
     with contextlib.ExitStack() as stack:
         with passes.running(Activity(GATHERED, label)):
-            calls = {unit: stack.enter_context(_pinned(unit, write, stored)) for unit in region.units}
+            calls = {unit: stack.enter_context(_pinned(unit, write, copies)) for unit in region.units}
+        own = [call for call, is_new in calls.values() if is_new]
         undo = region.fill({unit: passes.tracked(call) for unit, (call, _) in calls.items()})
         passes.blocks += 1
         check = False
         try:
-            yield
+            yield own
             check = True
         finally:
             passes.blocks -= 1
             region.restore(undo, check)
-        own = [call for call, is_new in calls.values() if is_new]
         for call in own:
             call.check_unwritten()
     if write:
         _write_back(own, label)
 
 
+def _is_pinned(unit: Unit) -> bool:
+    return unit in passes.held and passes.held[unit].pins > 0
+
+
 @contextlib.contextmanager
-def _pinned(unit: Unit, write: bool, stored: bool) -> Iterator[tuple[Call, bool]]:
-    call = passes.held.get(unit)
-    is_new = call is None or not call.pins
-    if call is None or is_new:
+def _pinned(unit: Unit, write: bool, copies: Copies) -> Iterator[tuple[Call, bool]]:
+    is_new = not _is_pinned(unit)
+    if is_new:
         with _torch.outside_user_modes(), torch.no_grad():
-            values = passes.gate(gate_of_unit(unit)).gather(unit, stored=True)
-            if not stored:
-                values = [value.to(slot.compute_dtype) for slot, value in zip(unit.slots, values, strict=True)]
-        call = passes.held[unit] = Call(unit, values)
-        call.writable = write
-    elif write and not call.writable:
+            passes.held[unit] = copies(unit, passes.gate(gate_of_unit(unit)).gather(unit, stored=True))
+    call = passes.held[unit]
+    if write and not call.writable:
         raise ShardingError(f"{unit.name} is gathered read-only already. Use write=True outside any forward or block.")
     call.pins += 1
     try:
@@ -67,13 +144,16 @@ def _write_back(calls: list[Call], label: str) -> None:
     for call in calls:
         gate = gate_of_unit(call.unit)
         with gate.together(f"writing back {label}"), _torch.outside_user_modes(), torch.no_grad():
+            changed = False
             for slot, weight in zip(call.unit.slots, call.weights or call.values, strict=True):
-                whole = _as_gathered(slot.name, weight, call.values[slot.index])
+                whole = _as_gathered(slot.name, weight, call.values[slot.index]).to(gate.device)
                 if gate.size > 1 and whole.numel():
                     dist.broadcast(whole.view(-1).view(torch.uint8), gate.ranks[0], group=gate.group)
-                rows = whole[slice(*slot.rows.span)] if slot.split else whole
+                rows = (whole[slice(*slot.rows.span)] if slot.split else whole).to(slot.local.device)
+                changed = changed or not torch.equal(rows, slot.local)
                 slot.local.copy_(rows)
-            torch.autograd.graph.increment_version([slot.param for slot in call.unit.slots])
+            if any(gate.share(changed)):  # a block that only looked must not spoil a backward that is still to come
+                torch.autograd.graph.increment_version([slot.param for slot in call.unit.slots])
 
 
 def _as_gathered(name: str, weight: Tensor, value: Tensor) -> Tensor:

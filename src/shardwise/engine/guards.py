@@ -41,6 +41,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     units = {slot.unit for slot in slots}
     if not units:
         return
+    passes.recall()
     if any(gate_of_unit(unit).joined for unit in {unit.grid: unit for unit in units}.values()):
         raise ShardingError(
             "An optimizer step inside `with shardwise.join(model):` cannot be right: a rank that has left would not "

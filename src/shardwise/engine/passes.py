@@ -6,8 +6,8 @@ import contextlib
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,13 @@ def changed_since_forward(name: str) -> ShardingError:
     )
 
 
+class Loan(NamedTuple):
+    """Whole weights that were asked for outside any block, and go back by themselves before they can be stale."""
+
+    give_back: Callable[[], None]
+    outlasts_inference: bool
+
+
 class Passes:
     """There is one, since a backward can run through every model in the process."""
 
@@ -39,6 +46,7 @@ class Passes:
         self.lists_whole = 0  # those under which `parameters()` always means whole weights
         self.blocks = 0  # open `gathered` blocks
         self.held: dict[Unit, Call] = {}  # least recently used first
+        self.loans: dict[object, Loan] = {}
         self._thread = 0
         self._activity: Activity | None = None
         self._suspended: Activity | None = None  # a method's, while a backward runs inside it
@@ -61,6 +69,10 @@ class Passes:
             raise ShardingError("Two threads are running sharded models at once. Their collectives would interleave.")
         outermost = self._activity is None
         if outermost:
+            if self.loans and activity.kind == FORWARD:
+                self.recall(
+                    [k for k, loan in self.loans.items() if torch.is_grad_enabled() or not loan.outlasts_inference]
+                )
             self._begin(activity)
             self._since_backward.add(activity.variant)
         if module is not None and not self.forwards and not self._backward:
@@ -112,6 +124,21 @@ class Passes:
         self._end(keep=False)
         for gate in all_gates():
             gate.recover()
+
+    def settle(self) -> None:
+        """Put the shards back in their modules, and finish the work that a failed pass has left in flight."""
+        if self._backward and not _torch.in_backward():
+            self._backward_failed(self._backward)
+        self.recall()
+        for gate in all_gates():
+            if gate.abandoned:
+                gate.recover()
+
+    def recall(self, borrowers: Iterable[object] | None = None) -> None:
+        """End these loans, or all. One that a running module may be using lasts until the next chance."""
+        for borrower in [] if self.depth else list(self.loans if borrowers is None else borrowers):
+            if loan := self.loans.pop(borrower, None):
+                loan.give_back()
 
     def abandon_at(self, gate: Gate, activity: Activity, error: BaseException) -> None:
         """Let the other ranks hear of an error that came between passes, unless they already will."""
@@ -198,6 +225,7 @@ class Passes:
                 self._end(keep=False, flush=not _torch.backward_has_targets())
             finally:
                 self._activity = self._suspended
+                self.recall()
 
         self._backward = weakref.ref(finish, self._backward_failed)
         _torch.after_backward(finish)
