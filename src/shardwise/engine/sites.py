@@ -15,6 +15,7 @@ from shardwise import _torch
 from shardwise.engine.grid import Grid
 from shardwise.engine.passes import passes
 from shardwise.engine.settings import Settings
+from shardwise.engine.state import add_state_dict_hooks
 from shardwise.engine.unit import Slot, Unit, slot_of
 from shardwise.engine.weights import refuse_write
 from shardwise.errors import ShardingError
@@ -106,6 +107,7 @@ class Site:
         self.shadowed: set[str] = set()
         self.region: Region | None = None
         self.outline: Outline | None = None
+        add_state_dict_hooks(module)
         vars(module).update({SITE: self, "_parameters": self.parameters})
 
     def __getstate__(self) -> dict[str, Any]:

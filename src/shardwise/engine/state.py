@@ -1,0 +1,114 @@
+"""`state_dict()` and `load_state_dict()` of sharded modules.
+
+All the work is in hooks on the modules that hold the parameters, so both calls work on any module above or below.
+`state_dict()` gives DTensors and does not communicate. `load_state_dict()` takes those, or whole tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.device import CPU
+from shardwise.engine.gate import gate_for
+from shardwise.engine.passes import passes
+from shardwise.engine.pieces import Router, box, local, placed_like
+from shardwise.errors import ShardingError
+
+Tree = TypeVar("Tree")
+
+
+def add_state_dict_hooks(module: nn.Module) -> None:
+    """The hooks keep no state, so copies of the module have them too."""
+    module.register_state_dict_pre_hook(_before_save)
+    module.register_load_state_dict_pre_hook(_before_load)
+
+
+def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    _shards_at_rest(module)
+
+
+def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    for name, param in _shards_at_rest(module).items():
+        value = state_dict.get(prefix + name)
+        if isinstance(value, Tensor) and value.shape == param.shape:  # torch itself reports the other cases
+            state_dict[prefix + name] = fit(value, param, prefix + name)  # torch has given us a copy of the dict
+
+
+def _shards_at_rest(module: nn.Module) -> dict[str, DTensor]:
+    """The module's own sharded parameters, once no work in flight reads or writes them."""
+    passes.settle()
+    return {n: p for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if isinstance(p, DTensor)}
+
+
+def fit(value: Tensor, param: DTensor, name: str) -> DTensor:
+    """`value`, whole or sharded in any way, placed as `param` is. Collective only if it is sharded otherwise."""
+    wanted = box(param)
+    if isinstance(value, DTensor):
+        _check_is_ours(value, param, name)
+        if value.placements == param.placements and torch.equal(value.device_mesh.mesh, param.device_mesh.mesh):
+            piece = local(value)
+        else:
+            piece = whole(value, f"{name} to shard it anew")[wanted]
+    elif (chunks := _torch.sharded_tensor_chunks(value)) is not None:
+        piece = _own_chunk(chunks, param, value.dtype, name)
+    else:
+        piece = value.detach()[wanted]
+    device = local(param).device
+    if device.type == "meta" or piece.is_meta:
+        device = piece.device  # it is being assigned, and the engine moves it to where it belongs
+    return placed_like(param, piece.to(device, copy=True, memory_format=torch.contiguous_format))
+
+
+def _check_is_ours(value: DTensor, param: DTensor, name: str) -> None:
+    """A DTensor from `torch.load` remembers where in its mesh it was saved."""
+    ranks, ours = (sorted(tensor.device_mesh.mesh.flatten().tolist()) for tensor in (value, param))
+    coordinate = value.device_mesh.get_coordinate()
+    holder = None if coordinate is None else int(value.device_mesh.mesh[tuple(coordinate)])
+    if ranks != ours or holder != dist.get_rank():
+        raise ShardingError(
+            f"The value of {name} is rank {holder}'s shard of {len(ranks)}, and this is rank {dist.get_rank()} of "
+            f"{len(ours)}. Load on each rank what that rank saved, or use shardwise.save and shardwise.load, which "
+            "work on any number of ranks."
+        )
+
+
+def _own_chunk(chunks: dict[tuple[int, ...], Tensor], param: DTensor, dtype: torch.dtype, name: str) -> Tensor:
+    shape = local(param).shape
+    piece = chunks.get(tuple(span.start for span in box(param)))
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    if piece is None or piece.shape != shape:
+        raise ShardingError(
+            f"The value of {name} is a ShardedTensor that is cut otherwise than the parameter. "
+            "Load through torch.distributed.checkpoint, into what get_state_dict gives."
+        )
+    return piece.detach()
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor, or a DTensor's own piece, on the host."""
+    return placed_like(tensor, local(tensor).to(CPU)) if isinstance(tensor, DTensor) else tensor.to(CPU)
+
+
+def whole(tree: Tree, what: str, *, only: int | None = None, to_host: bool = False) -> Tree:
+    """The same nested containers with whole, plain tensors for the DTensors. Collective if there are any.
+
+    With `only`, the other ranks of the gate get None in their places.
+    """
+    shards = [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, DTensor)]
+    wholes: dict[int, Tensor | None] = {}
+    if gate := gate_for(shards):
+        with gate.together(f"gather {what} ({len(shards)} tensors, {sum(t.numel() for t in shards)} elements)"):
+            found = Router(gate).wholes(shards, only=only, device=CPU if to_host else None)
+            wholes = dict(zip(map(id, shards), found, strict=True))
+
+    def plain(tensor: Tensor) -> Tensor | None:
+        return wholes[id(tensor)] if isinstance(tensor, DTensor) else tensor.to(CPU) if to_host else tensor
+
+    return cast(Tree, _torch.tree_map_only(Tensor, plain, tree))
