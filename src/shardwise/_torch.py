@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.amp.grad_scaler import OptState
 from torch.distributed import distributed_c10d
@@ -26,7 +27,7 @@ from torch.utils import _python_dispatch, _pytree
 F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm: type[nn.Module] = _BatchNorm
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 
@@ -150,7 +151,7 @@ def _leave_user_modes() -> Iterator[None]:
 
 
 def profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+    return torch._C._autograd._profiler_enabled()
 
 
 # ---- torch.compile
@@ -174,7 +175,7 @@ def never_compiled_itself(function: F) -> F:
 
 def untraced(function: F, *, recursive: bool = True) -> F:
     """`torch.compiler.disable`, without importing dynamo before the first call."""
-    return cast(F, torch._disable_dynamo(function, recursive))
+    return cast(F, _disable_dynamo(function, recursive))
 
 
 # ---- modules
@@ -187,11 +188,9 @@ def forget_cached_weights(module: nn.RNNBase) -> None:
     module._flat_weight_refs = [cast(Any, weakref.ref(torch.empty(0))) for _ in shards]
 
 
-def move_gradient_hooks(old: Tensor, new: Tensor) -> None:
-    for hook in (old._backward_hooks or {}).values():
-        new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
-        new.register_post_accumulate_grad_hook(hook)
+def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks that run before, and after, a gradient is accumulated."""
+    return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -86,7 +86,7 @@ def shard(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shardwise.shard takes a torch.nn.Module, not a {type(model).__name__}.")
-    choices = {"transport": transport, "strategy": strategy, "backward_prefetch": backward_prefetch}
+    choices: dict[str, object] = {"transport": transport, "strategy": strategy, "backward_prefetch": backward_prefetch}
     _check_options(choices, precision, forward_prefetch)
     if not (isinstance(init, bool) or callable(init)):
         raise TypeError(f"init={init!r}: give a function that takes a module, or False.")

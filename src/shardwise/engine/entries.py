@@ -36,7 +36,7 @@ def intercept(module: nn.Module, site: Site, declared: Collection[str] = ()) -> 
     """Shadow the module's methods. Doing it again is harmless."""
     always = site.is_boundary or site.exempt_dtype is not None
     _shadow(module, site, "forward", _boundary_forward if always else _inner_forward)
-    for name in _public_methods(type(module)):
+    for name in _public_methods(type(module)):  # type: ignore[arg-type]
         if name not in vars(module):
             _shadow(module, site, name, _method_given_tensors)
     for name in (*ALWAYS_COMPUTE, *declared):

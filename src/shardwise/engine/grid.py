@@ -27,7 +27,7 @@ class Grid:
         self.mesh = mesh
         self.split = split
         self.device = team.device
-        alone = (dist.get_rank(),)
+        alone: tuple[int, ...] = (dist.get_rank(),)
         if not split:
             shards, replicas = alone, team.ranks
         else:

@@ -16,6 +16,7 @@ from shardwise.engine import guards
 from shardwise.engine.entries import intercept
 from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
+from shardwise.engine.hooks import move_hooks
 from shardwise.engine.settings import Settings
 from shardwise.engine.sites import Parameters, Site, site_of
 from shardwise.engine.survey import Entry, Survey, replaced, successor
@@ -104,7 +105,7 @@ def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool) -> None:
         param = as_parameter(_own_rows(unit, _from_rank_zero(gate, old)), spec, old)
         if old.grad is not None:
             param.grad = _torch.make_dtensor(_own_rows(unit, _from_rank_zero(gate, old.grad)), spec)
-    _torch.move_gradient_hooks(old, param)
+    move_hooks(old, param)
     replaced[old] = weakref.ref(Slot(unit, entry.name, param, entry.exempt))
     if old.requires_grad:
         name = entry.name

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.engine.gradients import as_gradient
+from shardwise.engine.hooks import skip_hooks_without_gradient
 from shardwise.engine.layout import bits
 from shardwise.engine.transfers import Reduce
 from shardwise.engine.unit import Unit
@@ -44,8 +45,8 @@ def track(flow: Flow, make_wholes: Callable[[], Sequence[Tensor]], after: int | 
     the reduce overlap them. It affects speed alone.
     """
     with torch.enable_grad():  # a forward under no_grad may switch gradients back on inside
-        token = _Start.apply(flow, *(slot.param for slot in flow.slots))
-        wholes = _Wait.apply(flow, token, make_wholes)
+        token = _start(flow, *(slot.param for slot in flow.slots))
+        wholes = _wait(flow, token, make_wholes)
     if after:
         _torch.set_priority(token.grad_fn, after - 1)
     return wholes, _torch.priority(wholes[0].grad_fn)
@@ -61,17 +62,14 @@ class _Start(torch.autograd.Function):
     @_torch.never_compiled
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
         flow: Flow = ctx.flow
-        launched = flow.reduces.pop()
-        if launched is None:
-            return (None,) * (1 + len(flow.slots))
-        reduce, mask = launched
+        reduce, mask = flow.reduces.pop() or (None, 0)
         with _torch.outside_user_modes():
-            shards = reduce.result()
+            shards = reduce.result() if reduce else {}
+        for index in bits(flow.mask & ~mask):
+            skip_hooks_without_gradient(flow.unit.slots[index].param)
         grads = [as_gradient(slot, shards.pop(slot.index)) if mask >> slot.index & 1 else None for slot in flow.slots]
         if torch.is_grad_enabled():
-            grads = [
-                g if g is None else _Final.apply(s.name, s.param, g) for s, g in zip(flow.slots, grads, strict=True)
-            ]
+            grads = [g if g is None else _final(s.name, s.param, g) for s, g in zip(flow.slots, grads, strict=True)]
         return None, *grads
 
 
@@ -106,6 +104,11 @@ class _Final(torch.autograd.Function):
             f"The gradient of {ctx.parameter} is an average over ranks and cannot be differentiated again. Take it "
             "with respect to the whole weights, inside `with shardwise.gathered(model):`."
         )
+
+
+_start: Callable[..., Tensor] = _Start.apply
+_wait: Callable[..., Sequence[Tensor]] = _Wait.apply
+_final: Callable[..., Tensor] = _Final.apply
 
 
 def _token(flow: Flow) -> Tensor:

@@ -299,10 +299,10 @@ class Passes:
             return self.tracked(call)[slot.index]
         if slot not in self._listed:
             with _torch.outside_user_modes():
-                make = lambda: [Listed.of(slot, self.read)]
+                listed = Listed.of(slot, self.read)
                 # A custom autograd function takes it as it is, so it needs its own way back to the shard.
                 flow = Flow(slot.unit, 1 << slot.index, slot.unit.versions(), self._reduce)
-                self._listed[slot] = (track(flow, make, None)[0] if slot.param.requires_grad else make())[0]
+                self._listed[slot] = track(flow, lambda: [listed], None)[0][0] if slot.param.requires_grad else listed
         return self._listed[slot]
 
     def computing(self) -> bool:

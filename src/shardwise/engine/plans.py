@@ -30,7 +30,7 @@ class Plans:
         return plan.order if plan else ()
 
     def learn(self, key: Hashable, traces: list[Trace], goes_early: Callable[[Op], bool]) -> None:
-        plan = self._plans[key] = self._plans.pop(key, None) or _Plan()
+        plan = self._plans[key] = self._plans.pop(key, _Plan())  # to the end: the most recently used
         plan.learn(traces, goes_early)
         if len(self._plans) > MOST_PLANS:
             del self._plans[next(iter(self._plans))]

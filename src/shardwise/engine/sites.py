@@ -40,7 +40,7 @@ class Parameters(dict[str, Any]):
         """Find out anew which names hold sharded parameters."""
         for name, slot in self.slots.items():
             slot.homes = [home for home in slot.homes if home[0] is not self or home[1] != name]
-        self.slots = {name: slot for name, value in dict.items(self) if (slot := slot_of(value))}
+        self.slots = {name: found for name, value in dict.items(self) if (found := slot_of(value))}
         for name, slot in self.slots.items():
             slot.homes.append((self, name))
 

@@ -56,7 +56,7 @@ def _start_process_group(where: torch.device, offload: bool) -> None:
     elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ShardingError("WORLD_SIZE is set but RANK is not. Start the ranks with torchrun.")
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     atexit.register(_stop_process_group, dist.group.WORLD)
 
 

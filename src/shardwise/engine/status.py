@@ -57,7 +57,7 @@ def activity_error(team: Team, statuses: Statuses, divergent: bool) -> RankError
 
 def divergence_error(team: Team, paths: dict[tuple[Trace, str], int], describe: Callable[[Op], str]) -> RankError:
     """`paths` holds each rank's operations in this round, and words for what it did after the last."""
-    steps = [[*trace, ending] for trace, ending in paths]
+    steps: list[list[Op | str]] = [[*trace, ending] for trace, ending in paths]
     first = next(column for column in itertools.zip_longest(*steps) if len(set(column)) > 1)
     words = [step if isinstance(step, str) else describe(step) for step in first]
     if len(set(words)) < len(set(first)):

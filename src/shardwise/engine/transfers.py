@@ -121,9 +121,10 @@ class Gather(Transfer[list[Tensor]]):
         return wait
 
     def _messages(self) -> list[Message[torch.dtype]]:
-        key = ("gather", *((index, buffer.dtype) for index, buffer in self._buffers.items()))
+        dtypes = tuple((index, buffer.dtype) for index, buffer in self._buffers.items())
+        key = ("gather", dtypes)
         if key not in self.unit.layouts:
-            sizes = ((index, dtype, self.unit.slots[index].rows.chunk, dtype.itemsize) for index, dtype in key[1:])
+            sizes = ((index, dtype, self.unit.slots[index].rows.chunk, dtype.itemsize) for index, dtype in dtypes)
             self.unit.layouts[key] = messages(sizes, self.unit.grid.routes.shards.pack_below)
         return self.unit.layouts[key]  # type: ignore[no-any-return]
 

@@ -61,7 +61,7 @@ class FrozenUnderAutocast(Whole):
             return result
 
 
-class _MarkCopies(_torch.TorchDispatchMode):
+class _MarkCopies(_torch.TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.aten._to_copy.default and (origin := origin_of(args[0])) and (slot := origin.slot()):
@@ -99,7 +99,7 @@ class Listed(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = _torch.tree_map_only(Listed, lambda one: one.resolve(one.slot).detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -20,7 +20,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store  # type: ignore[attr-defined]
 
 from shardwise.errors import RankError
 
@@ -70,7 +70,7 @@ class Tree:
         return [self.parent, *self.children] if self.parent else self.children
 
 
-def grow(store: dist.Store, rank: int, size: int, count: int, seconds: float) -> list[Tree]:
+def grow(store: Store, rank: int, size: int, count: int, seconds: float) -> list[Tree]:
     """Join the ranks in `count` trees of the same shape, with rank 0 at the root."""
     trees = [Tree() for _ in range(count)]
     children = range(FAN_OUT * rank + 1, min(FAN_OUT * (rank + 1) + 1, size))

@@ -14,6 +14,7 @@ import os
 import select
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,8 +46,8 @@ class Mapping:
     def tensor(self, offset: int, shape: Sequence[int], dtype: torch.dtype, *, writable: bool) -> Tensor:
         """A tensor with a storage of its own, so that saving or copying it takes its bytes alone."""
         nbytes = torch.Size(shape).numel() * dtype.itemsize
-        storage = (self._writable if writable else self._guarded)[offset : offset + nbytes]
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+        storage: torch.UntypedStorage = (self._writable if writable else self._guarded)[offset : offset + nbytes]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape).data
 
     def discard_stray_writes(self) -> None:
         start, length = ctypes.c_void_p(self._guarded.data_ptr()), ctypes.c_size_t(self._guarded.nbytes())
@@ -180,7 +181,7 @@ class SharedMemory(PointToPoint):
     def _path(self, rank: int, descriptor: int) -> str:
         return f"/proc/{self._pids[rank]}/fd/{descriptor}"
 
-    def _share(self, value: object) -> list:  # type: ignore[type-arg]
+    def _share(self, value: object) -> list[Any]:
         values = self._team.share(value, "setting up shared memory")
         return [values[member] for member in self._members]
 
