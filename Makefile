@@ -3,6 +3,7 @@
 #   make train                   train the built-in model; ARGS="--steps 100" passes flags on
 #   make test                    run the tests; ARGS="tests/test_cli.py -x" passes arguments on
 #   make test TORCH=2.11.0       the same on another release of torch, or on TORCH=newest
+#   make bench                   time shardwise beside its peers; ARGS="llama --rounds 5" passes flags on
 #   make lint                    check style and types
 #   make format                  fix what can be fixed automatically
 
@@ -14,13 +15,16 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 REQUIREMENT := $(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
 
-.PHONY: train test lint format
+.PHONY: train test bench lint format
 
 train: $(VENV)/.core
 	$(BIN)/shardwise train $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

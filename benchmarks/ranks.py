@@ -1,0 +1,10 @@
+"""Benchmarks start their ranks as the tests do: from a preloaded forkserver, on loopback, with a deadline."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+
+from harness import run
+
+__all__ = ["run"]
