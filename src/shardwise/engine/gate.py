@@ -13,7 +13,7 @@ import marshal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,7 @@ class Gate:
         self.units_made = 0
         self.grids: dict[Hashable, Grid] = {}
         self.joined = False
+        self._refused = False
         self._plans = Plans()
         self._activity = Activity(CALL, "")
         self._round: Round | None = None
@@ -81,7 +82,7 @@ class Gate:
     def begin(self, activity: Activity, divergent: bool = False) -> None:
         """Nothing is sent until the first need, or the end."""
         self.recover()
-        self._activity = activity
+        self._activity, self._refused = activity, False
         self._flags = _DIVERGENT if divergent or self.joined else 0
 
     def begin_again(self, activity: Activity) -> None:
@@ -152,7 +153,7 @@ class Gate:
                 for unit in units:
                     gradients.honour_zero_grad(unit)
             self._versions = {unit: unit.versions() for unit in units} if self._activity.kind == FORWARD else {}
-            self._round = Round(units)
+            self._round = Round(units, self._refuse)
             self._census = self._take_census(units)
         return self._round
 
@@ -181,8 +182,7 @@ class Gate:
                 round_.units[uid].placed = False
             self._moved = []
         if len(statuses) > 1 and (error := self._disagreement(statuses, Status(*own))):
-            self.reset()
-            raise error
+            self._refuse(error)
         if needs := list(dict.fromkeys(status.need for status in statuses if status.need)):
             planned: Iterable[Op] = ()
             if round_.key is None:
@@ -191,6 +191,12 @@ class Gate:
             round_.agenda.extend(planned)
             round_.agenda.extendleft(reversed([op for op in needs if op not in round_.agenda]))
         return statuses, bits >> _FLAG_BITS
+
+    def _refuse(self, error: RankError) -> NoReturn:
+        """Every rank raises this at the same point, so the pass is over and there is nothing to settle."""
+        self._reset()
+        self._refused = True
+        raise error
 
     def _disagreement(self, statuses: Statuses, own: Status) -> RankError | None:
         """Every rank comes to the same answer, from the same facts."""
@@ -216,7 +222,7 @@ class Gate:
         succeeded = not any(status.failure for status in statuses)
         if succeeded and round_.key is not None:
             self._plans.learn(round_.key, self._traces(statuses), self._goes_early)
-        self.reset()
+        self._reset()
         if not succeeded:
             return
         round_.ledger.settle(used)
@@ -229,7 +235,7 @@ class Gate:
                     "have been reading it. Change parameters before or after the call."
                 )
 
-    def reset(self) -> None:
+    def _reset(self) -> None:
         round_, self._round, self._versions = self._round, None, {}
         if round_ is not None:
             round_.close()
@@ -265,6 +271,8 @@ class Gate:
 
         Telling them at once could block, and so hide the traceback of an error that nobody catches.
         """
+        if self._refused or self.abandoned:
+            return
         if self._activity.kind == BACKWARD:
             for slot in (slot for unit in self.units for slot in unit.slots):
                 slot.unsynced = None

@@ -27,6 +27,7 @@ class Ledger:
         self._next_bit = 0
         self._in_flight: tuple[Reduce, int, int] | None = None  # with its unclaimed parameters, and their first bit
         self._unclaimed: dict[Slot, tuple[Tensor, int]] = {}  # the sum of shards, and the bits that would justify it
+        self._claimed: set[Slot] = set()
 
     def reduce(self, unit: Unit, mask: int, grads: dict[int, Tensor]) -> Reduce:
         """Launch a reduce. The caller takes the shards of `grads` from it; the ledger looks after the others."""
@@ -37,6 +38,7 @@ class Ledger:
         for index in kept:
             unit.slots[index].unsynced = None
         self._in_flight = (reduce, mask & ~mask_of(grads), self._next_bit)
+        self._claimed.update(unit.slots[index] for index in grads)
         self.used |= mask_of(totals) << self._next_bit
         self._next_bit += len(unit.slots)
         return reduce
@@ -58,6 +60,11 @@ class Ledger:
             slot, shard, bit = reduce.unit.slots[index], shards.pop(index), 1 << (first_bit + index)
             earlier, its_bits = self._unclaimed.get(slot, (None, 0))
             self._unclaimed[slot] = (shard if earlier is None else earlier.add_(shard), its_bits | bit)
+        for slot in self._claimed.intersection(self._unclaimed):  # these get a gradient anyway: no need to hold two
+            grad = slot.param.grad
+            # With offload, another of autograd's threads may be accumulating into it.
+            if grad is not None and not slot.unit.settings.offload and not any(_torch.gradient_hooks(slot.param)):
+                _torch.local_of(grad).add_(self._unclaimed.pop(slot)[0])
 
     def settle(self, used_anywhere: int) -> None:
         """Accumulate the shards that some rank had a gradient for. The other parameters keep `grad=None`."""

@@ -20,7 +20,7 @@ from shardwise.engine.status import BACKWARD, FORWARD, Activity
 from shardwise.engine.transfers import Reduce
 from shardwise.engine.unit import Slot, Unit
 from shardwise.engine.weights import Listed
-from shardwise.errors import RankError, ShardingError
+from shardwise.errors import ShardingError
 
 
 def changed_since_forward(name: str) -> ShardingError:
@@ -144,9 +144,9 @@ class Passes:
         """Let the other ranks hear of an error that came between passes, unless they already will."""
         if self._backward:
             self._backward_failed(self._backward)
-        if not isinstance(error, RankError) and not gate.abandoned:
+        if not gate.abandoned:
             gate.begin_again(activity)
-            gate.abandon(summary(error))
+        gate.abandon(summary(error))
 
     def reach_backward(self, gate: Gate, divergent: bool) -> None:
         self._notice_backward()
@@ -204,8 +204,7 @@ class Passes:
         self._listed.clear()
         self._lap.clear()
         for gate in gates:
-            if gate.in_round or not isinstance(error, RankError):  # else every rank has had that error
-                gate.abandon(summary(error) if error else "an error")
+            gate.abandon(summary(error) if error else "an error")
 
     # ---- backward, which we see only from inside
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import NoReturn
 
 from torch import Tensor
 
@@ -22,13 +23,14 @@ class Round:
     and ranks that differ get right results until the gate finds out.
     """
 
-    def __init__(self, units: Iterable[Unit]) -> None:
+    def __init__(self, units: Iterable[Unit], refuse: Callable[[RankError], NoReturn]) -> None:
         self.units = {unit.uid: unit for unit in units}  # keeps them alive, since another rank may need them
         self.agenda: deque[Op] = deque()
         self.trace: list[Op] = []  # what this rank has needed
         self.digest = 0
         self.key: Hashable = None  # of its plan; set by the first need of any rank
         self.ledger = Ledger()
+        self._refuse = refuse
         self._ready: dict[Op, Gather] = {}  # launched, and not asked for yet
         self._passed: set[Op] = set()  # those of them that this rank seems to have skipped
 
@@ -122,11 +124,12 @@ class Round:
         self.ledger.land()
         asked, used = unit.grid.team.exchange(grads is not None, f"reduce {unit.name}", mask_of(grads or ()))
         if len(asked) > 1:
-            raise RankError(
+            message = (
                 f"autograd.grad, or backward(inputs=...), cannot give the gradients of {unit.name} on "
                 f"{unit.grid.team.name(asked[False])}, which did not run it there. With ranks that diverge, use a "
                 "plain backward() and read .grad."
             )
+            self._refuse(RankError(message))
         return self.ledger.reduce_for_caller(unit, mask, grads or {}), used
 
     def _unit(self, op: Op) -> Unit:

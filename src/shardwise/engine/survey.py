@@ -115,9 +115,13 @@ class Survey:
             notes += ["frozen"] * (not param.requires_grad) + ["exempt from mixed precision"] * entry.exempt
             notes += [f"used in {len(entry.homes)} places"] * (len(entry.homes) > 1)
             notes += ["with a gradient"] * (param.grad is not None)
-            yield f"parameter {entry.name} ({list(param.shape)}, {param.dtype}, {', '.join(notes)})"
+            yield f"parameter {entry.name} ({_shape(param)}, {param.dtype}, {', '.join(notes)})"
         for name, buffer in self.model.named_buffers():
-            yield f"buffer {name} ({list(buffer.shape)}, {buffer.dtype})"
+            yield f"buffer {name} ({_shape(buffer)}, {buffer.dtype})"
+
+
+def _shape(tensor: Tensor) -> object:
+    return "lazy" if nn.parameter.is_lazy(tensor) else list(tensor.shape)
 
 
 def agree(gate: Gate, facts: list[str]) -> None:
