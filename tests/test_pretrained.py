@@ -235,6 +235,7 @@ STEPS = [
     lambda x, d: x.movedim(d, -1),
     lambda x, d: x[..., None].squeeze(-1)[-3:][::2],
     lambda x, d: x.bfloat16().float(),
+    lambda x, d: x.clone().mul_(3) + x,
     lambda x, d: x.reshape(-1, x.shape[d]),
 ]
 

@@ -67,13 +67,17 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
         if func in _RULES:
             return _RULES[func](*args, **kwargs)
-        if written := _torch.written_by(func, args, kwargs):
-            if any(isinstance(tensor, Lazy) for tensor in written):
+        written = _torch.written_by(func, args, kwargs)
+        now = _torch.tree_map_only(Lazy, lambda lazy: _copy(lazy, lazy.dtype), (args, kwargs))
+        compute = functools.partial(_eagerly, func, *now)
+        if any(isinstance(tensor, Lazy) for tensor in written):
+            target = written[0]
+            if len(written) > 1 or torch.Tag.inplace_view in func.tags:
                 raise _changed_in_place(func)
-        elif (shapes := _on_meta(func, args, kwargs)) is not None:
-            args = _torch.tree_map_only(Lazy, lambda lazy: _copy(lazy, lazy.dtype), args)
-            return computed(shapes, lambda: _eagerly(func, args, kwargs), is_view=func.is_view)
-        return _eagerly(func, args, kwargs)
+            return _assign(target, computed(target, compute))
+        if not written and (shapes := _on_meta(func, args, kwargs)) is not None:
+            return computed(shapes, compute, is_view=func.is_view)
+        return compute()
 
 
 def reader(tensor: Tensor) -> Read:

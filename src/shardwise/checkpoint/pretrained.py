@@ -26,7 +26,7 @@ _REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant",
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike[str], *, model_class: Any = None, fresh: Iterable[str] = (), **options: Any
+    name_or_folder: str | os.PathLike[str], *, model_class: Any = None, fresh: Iterable[str] = (), peft: Any = None, **options: Any
 ) -> Any:
     """A sharded `transformers` model, for which each rank has read only its rows. Call it on every rank.
 
@@ -39,6 +39,8 @@ def from_pretrained(
         model_class: Such as `AutoModelForSequenceClassification`. By default, the class that the config names.
         fresh: The modules or parameters that the files need not hold, such as a new head. They are initialised at
             random. Any other that the files lack is an error.
+        peft: A PEFT config, to get a `PeftModel`. Only adapters that start from the weights, such as DoRA, need this:
+            others may also be added to the sharded model.
         **options: Those of `shard`, and those of `transformers`' own `from_pretrained`: `dtype`, `revision`,
             `attn_implementation`, `trust_remote_code`, changes to the config.
     """
@@ -48,6 +50,8 @@ def from_pretrained(
     fresh = [fresh] if isinstance(fresh, str) else list(fresh)
     with torch.device("cpu"):
         model = _lazy_model(name_or_folder, model_class, fresh, options)
+        if peft is not None:
+            model = require("peft").get_peft_model(model, peft).eval()
     weights = _hollow_out(model)
     model = shard(model, init=False, **sharding)
     ranks = Ranks(tensors_of(model))
