@@ -36,7 +36,7 @@ def four_fates(rank, world, folder):
 
 
 def test_each_fate_of_a_rank_is_told_apart_and_no_process_is_left(tmp_path):
-    returned, raised, killed, stuck = outcomes(four_fates, tmp_path, world=4, seconds=5)
+    returned, raised, killed, stuck = outcomes(four_fates, tmp_path, world=4, seconds=4)
     assert returned.ok and returned.value == "fine"
     assert isinstance(raised.error, KeyError) and "four_fates" in raised.report
     assert killed.died and not killed.hung

@@ -11,7 +11,9 @@ With --out it saves as it goes and when told to stop, and the same command resum
 
 import argparse
 import importlib.util
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +23,7 @@ from shardwise.device import accelerator_type
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = {"type": at_least(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": at_least(1), "metavar": "N"}
     add = parser.add_argument_group("what to train").add_argument
     add("--model", metavar="NAME_OR_FOLDER", help="a causal language model (default: the built-in one)")
     add("--data", type=Path, metavar="FILE", help="plain text, or JSON Lines with a text field or chat messages")
@@ -78,8 +80,8 @@ def _check(args: argparse.Namespace) -> None:
             raise UsageError(f"--encoding {args.encoding} is unknown. Try a name like cp1252 or shift_jis.") from None
     if args.seed >= 2**32:
         raise UsageError(f"--seed {args.seed} is too large. Give one below {2**32}.")
-    if args.nproc and is_rank():
-        raise UsageError("The ranks were already started by a launcher such as torchrun. Leave out --nproc.")
+    if args.nproc and is_rank() and str(args.nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
+        raise UsageError("A launcher such as torchrun has started another number of ranks. Leave out --nproc.")
     if args.nproc and 0 < _gpus() < args.nproc:
         raise UsageError(f"--nproc {args.nproc} needs a GPU for each rank, and there are {_gpus()}. Lower it.")
 

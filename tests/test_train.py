@@ -1,0 +1,173 @@
+"""`shardwise train` with the built-in model. Its processes and signals are in test_train_processes.py."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+import shardwise
+from harness import run
+from shardwise.cli import main
+from shardwise.cli.train import folder
+from shardwise.cli.train.builtin import ByteRecipe, ByteTransformer
+from shardwise.cli.train.corpus import Corpus
+from shardwise.cli.train.trainer import Trainer
+from shardwise.cli.usage import UsageError
+from trainer_kit import losses, sentences, train, write_lines
+
+# Of different lengths, and with different numbers of targets.
+ROWS = [[~5, ~6, 7, 8, 9], [1, 2], [3, 4, 5, 6, 7, 8, 9], [~1, ~2, ~3, 4], [9, 8, 7]]
+
+
+def one_step(rank, world, scratch):
+    torch.manual_seed(0)
+    plain = ByteTransformer(width=16, depth=2)
+    total = 0
+    for row in ROWS:
+        tokens = torch.tensor([max(token, ~token) for token in row])
+        each = F.cross_entropy(plain(tokens[None, :-1])[0], tokens[1:], reduction="none")
+        total = total + each[torch.tensor(row[1:]) >= 0].sum()
+    expected = total / sum(token >= 0 for row in ROWS for token in row[1:])
+    expected.backward()
+    expected_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.optim.SGD(plain.parameters(), lr=0.5).step()
+
+    torch.manual_seed(0)
+    model = shardwise.shard(ByteTransformer(width=16, depth=2))
+    trainer = Trainer(ByteRecipe(8), model, Corpus(scratch, ROWS, seed=0), batch_size=4, scale_loss=False)
+    trainer.optimizer = torch.optim.SGD(model.parameters())
+    loss, norm = trainer.step(range(5), lr=0.5)
+    assert (loss, norm) == pytest.approx((expected.item(), expected_norm.item()), rel=1e-5)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), theirs)
+
+
+def test_a_step_is_the_unsharded_one_though_rows_divide_unevenly_and_ranks_go_without(tmp_path):
+    run(one_step, tmp_path, world=3)
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    data = write_lines(tmp_path_factory.mktemp("data") / "notes.txt", sentences(40))
+    return ["--data", data, "--steps", 6, "--seq-len", 12, "--batch-size", 4, "--lr", 1e-3]
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    return out, train(*flags, "--out", out)
+
+
+def test_a_run_shows_its_progress_and_ends_with_loss_memory_and_a_sample(unbroken):
+    out, output = unbroken
+    assert re.search(r"step 6/6 .* loss \d\.\d+, [\d,]+ tokens/s", output)
+    assert float(re.search(r"Held-out loss: ([\d.]+)", output)[1]) < losses(out)[0] - 0.5
+    held, whole = map(float, re.search(r"Memory per rank: ([\d.]+) MiB.*unsharded: ([\d.]+) MiB", output).groups())
+    assert whole == pytest.approx(16 * sum(p.numel() for p in ByteTransformer().parameters()) / 2**20, abs=0.1)
+    assert held == pytest.approx(whole / 2, abs=0.1)
+    assert len(output.partition("Sample:\n")[2]) > 30
+    ByteTransformer().load_state_dict(load_file(out / "model" / "model.safetensors"))
+
+
+def sigterm_on_the_last_rank_in_step_three(rank, world, argv):
+    step, calls = Trainer.step, []
+
+    def interrupted(*args):
+        calls.append(None)
+        if len(calls) == 3 and rank == world - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(*args)
+
+    Trainer.step = interrupted
+    return main(argv)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_a_run_saves_on_sigterm_and_resumes_to_the_unbroken_result(flags, unbroken, tmp_path, world):
+    output = train(*flags, "--out", tmp_path, rank_main=sigterm_on_the_last_rank_in_step_three, status=143)
+    assert "Stopped by SIGTERM after step 3" in output and not (tmp_path / "model").exists()
+    assert "Resuming after step 3 of 6" in train(*flags, "--out", tmp_path, world=world)
+    if world == 2:
+        assert losses(tmp_path) == losses(unbroken[0])
+        weights = [load_file(out / "model" / "model.safetensors") for out in (tmp_path, unbroken[0])]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    else:
+        assert losses(tmp_path) == pytest.approx(losses(unbroken[0]), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        (["--batch-size", 2, "--accumulate", 2, "--recompute"], 1e-4),
+        (["--precision", "bf16"], 2e-2),
+        (["--precision", "fp16"], 2e-2),
+    ],
+)
+def test_accumulation_recomputation_and_precision_keep_the_losses(flags, unbroken, tmp_path, options, tolerance):
+    train(*flags, *options, "--out", tmp_path)
+    assert losses(tmp_path) == pytest.approx(losses(unbroken[0]), rel=tolerance)
+    assert "--precision" not in options or losses(tmp_path) != losses(unbroken[0])
+
+
+def test_a_run_that_diverges_says_so_once_and_exports_nothing(flags, tmp_path):
+    output = train(*flags, "--lr", 1e30, "--out", tmp_path, status=2)
+    assert output.count("Training diverged") == 1 and "Traceback" not in output
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_finished_run_is_not_resumed_on_other_data(flags, unbroken, tmp_path):
+    other = write_lines(tmp_path / "other.txt", sentences(40, seed=1))
+    output = train(*flags, "--data", other, "--out", unbroken[0], world=1, status=2)
+    assert "holds a run on other data" in output
+
+
+def test_a_folder_with_a_model_of_the_users_own_is_left_alone(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text("{}")
+    with pytest.raises(UsageError, match="model exists"):
+        folder.claim(tmp_path, {"seed": 0})
+    assert not (tmp_path / "run.json").exists()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "LOCK_SECONDS", 0)
+    with folder.exclusive(tmp_path), pytest.raises(UsageError, match="Another run"), folder.exclusive(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("", "required: COMMAND"),
+        ("train --stepz 3", "unrecognized arguments: --stepz"),
+        ("train --steps 0", "--steps: expected a whole number of at least 1, not '0'"),
+        ("train --nproc two", "--nproc: expected a whole number"),
+        ("train --lr nan", "--lr: expected a number"),
+        ("train --seed 4294967296", "too large"),
+        ("train --lora", "Name one with --model"),
+        ("train --model gpt2", "--model needs --data"),
+        ("train --data missing.txt", "missing.txt does not exist"),
+        ("train --data .", "not a regular file"),
+        ("train --out file", "--out file is a file"),
+        ("train --data file --encoding klingon", "--encoding klingon is unknown"),
+        ("train --model gpt2 --data file --out out", "shardwise[hf]"),
+    ],
+)
+def test_a_mistake_in_the_command_gives_one_line(argv, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    (tmp_path / "file").write_text("text")
+    assert main(argv.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("shardwise: error: ") and message in line
+
+
+def test_the_built_in_run_imports_no_extra():
+    program = "import sys, shardwise.cli.train.job; print({'transformers', 'peft', 'lightning'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "set()\n"

@@ -1,0 +1,108 @@
+"""`shardwise train --model`, on tiny models that are made here."""
+
+import re
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from shardwise.cli.train.corpus import Corpus
+from shardwise.cli.train.pretrained import PretrainedRecipe
+from shardwise.cli.train.reader import Conversation, Text
+from shardwise.cli.usage import UsageError
+from trainer_kit import losses, save_tiny_model, sentences, train, write_lines
+
+TEMPLATE = (
+    "{% for m in messages %}{{ raise_exception('no system turns') if m.role == 'system' }}"
+    "<s> {{ m.role }} {{ m.content }} </s> {% endfor %}{{ '<s> assistant' if add_generation_prompt }}"
+)
+
+
+def chat(*contents, roles=("user", "assistant")):
+    return [{"role": roles[turn % 2], "content": content} for turn, content in enumerate(contents)]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("llama"), "llama", TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+def assert_the_export_has_the_reported_loss(out, output):
+    (tokens,) = (out / "tokens").iterdir()
+    corpus = Corpus(tokens, [], seed=0)
+    inputs, targets = corpus.batch(corpus.held_out)
+    logits = transformers.AutoModelForCausalLM.from_pretrained(out / "model")(inputs).logits
+    reported = float(re.search(r"Held-out loss: ([\d.]+)", output)[1])
+    assert F.cross_entropy(logits.flatten(0, 1), targets.flatten()).item() == pytest.approx(reported, abs=1e-4)
+    assert reported < losses(out)[0] - 0.1
+
+
+def test_a_model_is_fine_tuned_in_full_on_text_and_exported_with_its_tokenizer(gpt2, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [{"text": text} for text in sentences(200)])
+    out = tmp_path / "out"
+    output = train("--model", gpt2, "--data", data, "--out", out, "--lr", 1e-2, "--recompute")
+    assert len(losses(out)) == -(-int(re.search(r"with (\d+) rows", output)[1]) // 8), "one epoch is the default"
+    assert_the_export_has_the_reported_loss(out, output)
+    before, after = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (gpt2, out / "model"))
+    assert after.encode("every rank") == before.encode("every rank")
+
+
+def test_lora_on_conversations_resumes_on_other_ranks_and_exports_both_merged_and_adapter(llama, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [{"messages": chat(text, "holds rows")} for text in sentences(60)])
+    out = tmp_path / "out"
+    flags = ["--model", llama, "--data", data, "--out", out, "--lora", 3, "--lr", 2e-2]
+    train(*flags, "--steps", 4)
+    output = train(*flags, "--steps", 8, world=3)
+    assert "Resuming after step 4 of 8" in output
+    assert_the_export_has_the_reported_loss(out, output)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+    adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(llama), out / "adapter")
+    tokens = torch.arange(12)[None]
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits)
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_only_the_assistants_turns_are_learned_with_or_without_a_chat_template(model, request):
+    recipe = PretrainedRecipe(str(request.getfixturevalue(model)), None, None)
+    tokens = recipe.encode(Conversation(chat("every rank", "holds rows", "of", "the weight"), None, ""))
+    assert recipe.decode([token for token in tokens if token >= 0]) == "holds rows </s> the weight </s>"
+    assert "every rank" in recipe.decode([~token for token in tokens if token < 0])
+
+
+def test_a_document_in_passages_is_begun_and_ended_once(llama):
+    recipe = PretrainedRecipe(str(llama), None, None)
+    records = [Text("every", ends_document=False), Text("rank"), Text("holds")]
+    assert (
+        recipe.decode([t for record in records for t in recipe.encode(record)]) == "<s> every rank </s> <s> holds </s>"
+    )
+
+
+def test_a_conversation_that_the_template_refuses_is_reported_with_its_line(llama):
+    refused = Conversation(chat("a", "b", roles=("system", "assistant")), None, "a.jsonl, line 7")
+    with pytest.raises(UsageError, match="a.jsonl, line 7: .*no system turns"):
+        PretrainedRecipe(str(llama), None, None).encode(refused)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [("t5", "is a t5 model"), ("bert", "is a bert model"), ("gpt2", "tokenizer"), (None, "configuration")],
+)
+def test_a_folder_without_a_causal_model_and_its_tokenizer_is_refused(tmp_path, family, message):
+    if family:
+        transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=message):
+        PretrainedRecipe(str(tmp_path), None, None)
+
+
+def test_a_missing_folder_and_rows_longer_than_the_model_allows_are_refused(gpt2):
+    with pytest.raises(UsageError, match="is not a folder"):
+        PretrainedRecipe(str(gpt2 / "missing"), None, None)
+    with pytest.raises(UsageError, match="more than the 24 positions"):
+        PretrainedRecipe(str(gpt2), 25, None)
