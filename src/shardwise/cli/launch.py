@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from shardwise.errors import RankError
 
@@ -65,11 +65,11 @@ def launch(argv: list[str], nproc: int) -> int:
     return 0
 
 
-def _loopback_store() -> dist.TCPStore:
+def _loopback_store() -> TCPStore:
     """The launcher's own store would listen on every interface. Given this one's port, it shares this one."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
 
@@ -124,7 +124,7 @@ def first_to_fail(error: Exception) -> bool:
     if isinstance(error, RankError):
         time.sleep(1)  # often only the echo of another rank's error, which says more
     try:
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=5))
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=5))
         return store.add(f"shardwise/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", 1) == 1
-    except dist.DistError:
+    except DistError:
         return True

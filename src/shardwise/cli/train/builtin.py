@@ -82,8 +82,8 @@ class Block(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (rows, heads, length, width / heads)
         attended = F.scaled_dot_product_attention(_rotate(q), _rotate(k), v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        result: Tensor = x + self.mlp(x)
+        return result
 
 
 def _rotate(x: Tensor) -> Tensor:
