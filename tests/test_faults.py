@@ -166,7 +166,7 @@ def uneven_passes_outside_join_point_to_it(rank, world, transport):
 def autograd_grad_of_a_unit_that_a_rank_skipped_is_refused(rank, world, transport):
     model = warmed_up(rank, transport, divergent=True)
     model.order = [0, 1] if rank else [0]
-    with pytest.raises(RankError, match="gradients of layers.1 on rank 0"):
+    with pytest.raises(RankError, match="cannot give the gradients of layers.* plain backward"):
         torch.autograd.grad(model(batch(rank)).sum(), list(model.parameters()), allow_unused=True)
     model.order = [0]
     backprop(model, batch(rank))
@@ -244,7 +244,7 @@ def shard_and_delete(rank, world):
 def test_a_deleted_model_gives_its_shared_memory_back():
     for during, after in run(shard_and_delete):
         assert during - after == 2 * 4  # two maps a unit
-        assert after <= 4  # the outboxes
+        assert after <= 4  # the mailboxes
 
 
 def train_without_shared_memory(rank, world, obstacle):
@@ -263,9 +263,9 @@ def train_without_shared_memory(rank, world, obstacle):
         os.posix_fallocate = limited
     plain, model = pair()
     train_both(plain, model, rank, world)
-    return shardwise.describe(model)
+    return maps()
 
 
 @pytest.mark.parametrize("obstacle", ["another host", "another system", "no room"])
 def test_training_goes_on_over_c10d_where_memory_cannot_be_shared(obstacle):
-    assert all("by c10d" in table for table in run(train_without_shared_memory, obstacle))
+    assert run(train_without_shared_memory, obstacle) == [0, 0]

@@ -55,6 +55,7 @@ def measure(rank, world):
                     loss = model(torch.ones(2, SIDE, requires_grad=True), rank).float().sum()
                 with torch.profiler.record_function("phase:backward"):
                     loss.backward()
+                del loss
         gradients = sum(p.grad.to_local().nbytes for p in model.parameters() if p.grad is not None)
         assert gradients == (0 if "frozen" in case else DEPTH * UNIT // world)
         found[case] = [n / UNIT for n in (live.peaks["forward"], live.peaks["backward"] - gradients, live.end - gradients)]

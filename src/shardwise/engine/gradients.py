@@ -20,7 +20,7 @@ def as_gradient(slot: Slot, shard: Tensor) -> Tensor:
 
 
 class Ledger:
-    """The reduces of one round. One is in flight at a time, which bounds memory and suits shared memory's outboxes."""
+    """The reduces of one round. One is in flight at a time, which bounds memory and suits shared memory's mailboxes."""
 
     def __init__(self) -> None:
         self.used = 0  # a bit for each parameter of each reduce: whether this rank had a gradient for it

@@ -126,8 +126,8 @@ class Round:
         if len(asked) > 1:
             message = (
                 f"autograd.grad, or backward(inputs=...), cannot give the gradients of {unit.name} on "
-                f"{unit.grid.team.name(asked[False])}, which did not run it there. With ranks that diverge, use a "
-                "plain backward() and read .grad."
+                f"{unit.grid.team.name(asked[False])}, which ran other units or in another order. With ranks that "
+                "diverge, use a plain backward() and read .grad."
             )
             self._refuse(RankError(message))
         return self.ledger.reduce_for_caller(unit, mask, grads or {}), used

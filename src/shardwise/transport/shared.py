@@ -12,8 +12,8 @@ import io
 import mmap
 import os
 import select
-import struct
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ from shardwise.transport.links import host_identity
 from shardwise.transport.team import Team
 
 ALIGN = 64
-_SIGNAL = struct.Struct("qq")  # the descriptor and the size of the memory that holds a reduce
+Shapes = tuple[tuple[torch.dtype, int], ...]
+Places = tuple[list[list[Tensor]], list[list[Tensor]]]  # outgoing and incoming: by peer, then by chunk
 
 
 def aligned(nbytes: int) -> int:
@@ -54,10 +55,26 @@ class Mapping:
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
 
 
-class SharedMemory(PointToPoint):
-    """A gather is a view of a `Mapping`. In a reduce, each rank posts the others' rows in an outbox of its own.
+class _Mailbox:
+    """Room for `nbytes` from each rank to each other one."""
 
-    Two outboxes take turns, and need no acknowledgement as long as every rank waits for one reduce before it
+    def __init__(self, mapping: Mapping, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.places: dict[Shapes, Places] = {}
+        self._mapping = mapping
+
+    def posts(self, route: int, chunks: Shapes) -> list[Tensor]:
+        posts, offset = [], route * self.nbytes
+        for dtype, length in chunks:
+            posts.append(self._mapping.tensor(offset, (length,), dtype, writable=True))
+            offset += aligned(dtype.itemsize * length)
+        return posts
+
+
+class SharedMemory(PointToPoint):
+    """A gather is a view of a `Mapping`. In a reduce, each rank posts the others' rows in a mailbox.
+
+    Two mailboxes take turns, and need no acknowledgement as long as every rank waits for one reduce before it
     launches the next: whoever has launched reduce n has then read reduce n - 1. Signals are writes to pipes,
     which order memory on any processor and let a waiting rank sleep.
     """
@@ -70,8 +87,8 @@ class SharedMemory(PointToPoint):
         self._team = team
         self._members = [team.ranks.index(rank) for rank in dist.get_process_group_ranks(group)]
         self._turn = 0
-        self._outboxes: list[tuple[io.FileIO, Tensor] | None] = [None, None]
-        self._inboxes: dict[tuple[int, int], tuple[int, Tensor]] = {}  # by peer and turn
+        self._mailboxes: list[_Mailbox | None] = [None, None]
+        self._too_large = sys.maxsize
         self._pids: list[int] = []
         self._listen: dict[int, io.FileIO] = {}
         self._signal: dict[int, io.FileIO] = {}
@@ -128,55 +145,59 @@ class SharedMemory(PointToPoint):
             return mapping if self._all(mapping is not None) else None
 
     def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
-        turn = self._turn
-        file, outbox = self._outbox(turn, len(self.peers) * sum(aligned(chunk.nbytes) for chunk in chunks))
+        places = self._places(tuple((chunk.dtype, chunk.numel()) for chunk in chunks))
+        if places is None:
+            return super().reduce_scatter(sources, chunks, scale)
+        outgoing, incoming = places
         parts = [self.parts(source, chunk) for source, chunk in zip(sources, chunks, strict=True)]
-        for place, peer in enumerate(self.peers):
-            for split, posted in zip(parts, _places(outbox, place, chunks), strict=True):
-                torch.mul(split[peer], scale, out=posted[: len(split[peer])])
-        self._turn = 1 - turn
+        for peer, posts in zip(self.peers, outgoing, strict=True):
+            for split, post in zip(parts, posts, strict=True):
+                torch.mul(split[peer], scale, out=_start_of(post, split[peer].numel()))
+        self._turn = 1 - self._turn
         for pipe in self._signal.values():
-            pipe.write(_SIGNAL.pack(file.fileno(), len(outbox)))
-        own = [split[self.rank] for split in parts]
+            pipe.write(b"!")
 
         def wait() -> None:
-            for count, peer in enumerate(self.peers):
-                places = _places(self._inbox(peer, turn), (self.rank - peer) % self.size - 1, chunks)
-                for mine, chunk, posted in zip(own, chunks, places, strict=True):
-                    if len(mine) != len(chunk):
-                        chunk, posted = chunk[: len(mine)], posted[: len(mine)]
-                    if count == 0:
-                        torch.add(posted, mine, alpha=scale, out=chunk)
+            for peer, posts in zip(self.peers, incoming, strict=True):
+                self._wait_for(peer)
+                for split, chunk, post in zip(parts, chunks, posts, strict=True):
+                    own = split[self.rank]
+                    chunk, post = _start_of(chunk, own.numel()), _start_of(post, own.numel())
+                    if peer == self.peers[0]:
+                        torch.add(post, own, alpha=scale, out=chunk)
                     else:
-                        chunk.add_(posted)
+                        chunk.add_(post)
 
         return wait
 
-    def _outbox(self, turn: int, nbytes: int) -> tuple[io.FileIO, Tensor]:
-        box = self._outboxes[turn]
-        if box is None or len(box[1]) < nbytes:
-            file = _new_memory(nbytes)
-            if box:
-                box[0].close()
-            box = self._outboxes[turn] = (file, _bytes_of(self._path(self.rank, file.fileno()), nbytes))
-        return box
+    def _places(self, chunks: Shapes) -> Places | None:
+        """Where this reduce's chunks go for each peer, and where each peer's arrive. None if there is no room."""
+        nbytes = sum(aligned(dtype.itemsize * length) for dtype, length in chunks)
+        mailbox = self._mailboxes[self._turn]
+        if mailbox is None or mailbox.nbytes < nbytes:  # all ranks come here together, as their chunks are alike
+            mapping = self.map(self.size * len(self.peers) * nbytes) if nbytes < self._too_large else None
+            if mapping is None:
+                self._too_large = min(nbytes, self._too_large)
+                return None
+            mailbox = self._mailboxes[self._turn] = _Mailbox(mapping, nbytes)
+        if chunks not in mailbox.places:
+            mailbox.places[chunks] = (
+                [mailbox.posts(self._route(self.rank, peer), chunks) for peer in self.peers],
+                [mailbox.posts(self._route(peer, self.rank), chunks) for peer in self.peers],
+            )
+        return mailbox.places[chunks]
 
-    def _inbox(self, peer: int, turn: int) -> Tensor:
-        """Wait for the peer's signal, and return its outbox."""
+    def _route(self, sender: int, receiver: int) -> int:
+        return sender * len(self.peers) + (receiver - sender) % self.size - 1
+
+    def _wait_for(self, peer: int) -> None:
         pipe, poller = self._listen[peer], select.poll()
         poller.register(pipe, select.POLLIN)
         while not poller.poll(250):
             if self._aborted:
                 raise ConnectionError("shared memory was given up")
-        if not (signal := pipe.read(_SIGNAL.size)):
+        if not pipe.read(1):
             raise ConnectionError("a rank closed its pipe")
-        descriptor, nbytes = _SIGNAL.unpack(signal)
-        if self._inboxes.get((peer, turn), (0,))[0] != nbytes:  # outboxes only grow
-            try:
-                self._inboxes[peer, turn] = (nbytes, _bytes_of(self._path(peer, descriptor), nbytes))
-            except RuntimeError as error:
-                raise ConnectionError("a rank's memory is gone") from error
-        return self._inboxes[peer, turn][1]
 
     def _path(self, rank: int, descriptor: int) -> str:
         return f"/proc/{self._pids[rank]}/fd/{descriptor}"
@@ -199,13 +220,5 @@ def _new_memory(nbytes: int) -> io.FileIO:
     return file
 
 
-def _bytes_of(path: str, nbytes: int) -> Tensor:
-    return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
-
-
-def _places(box: Tensor, place: int, chunks: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Where in an outbox the chunks for its `place`-th peer lie."""
-    offset = place * sum(aligned(chunk.nbytes) for chunk in chunks)
-    for chunk in chunks:
-        yield box[offset : offset + chunk.nbytes].view(chunk.dtype)
-        offset += aligned(chunk.nbytes)
+def _start_of(flat: Tensor, length: int) -> Tensor:
+    return flat if flat.numel() == length else flat[:length]
