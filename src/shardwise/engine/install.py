@@ -147,7 +147,7 @@ def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: 
     done: dict[Tensor, Tensor] = {}
     for module in (module for module in survey.names if module in fresh):
         for key, buffer in module._buffers.items():
-            if buffer is None:
+            if buffer is None or buffer in survey.untouched:
                 continue
             if buffer not in done:
                 own = buffer in survey.ignored or buffer.layout is not torch.strided
@@ -162,6 +162,6 @@ def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: 
                     buffer.data = value  # the same object, for whoever else holds it
                 done[buffer] = buffer if stays else value
             module._buffers[key] = done[buffer]
-    for param in survey.ignored:
+    for param in survey.ignored - survey.untouched:
         if isinstance(param, nn.Parameter) and not param.is_meta and param.device.type != gate.device.type:
             param.data = param.data.to(gate.device)

@@ -54,6 +54,7 @@ class Survey:
         self.names = {module: name for name, module in model.named_modules()}
         self.exempt: dict[nn.Module, bool] = {}  # from mixed precision: whether it is the outermost such module
         self.ignored = ignored
+        self.untouched: set[Tensor] = set()  # those of them that are not even moved or converted
         self._boundaries = {model, *units}
         self._precision = precision
         self._entries: dict[int, Entry] = {}
