@@ -1,0 +1,108 @@
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch.distributed.fsdp
+import torch.distributed.fsdp.wrap as torch_wrap
+from torch import nn
+
+from fsdp_support import OURS, TORCH, Block, Net
+from shardwise import fsdp
+from shardwise.fsdp import api, wrap
+
+
+def public_objects():
+    for suffix in ("", ".api", ".wrap", ".sharded_grad_scaler", ".fully_sharded_data_parallel"):
+        theirs = importlib.import_module(TORCH + suffix)
+        for name in getattr(theirs, "__all__", ["ShardedGradScaler"]):
+            yield pytest.param(suffix, name, id=f"fsdp{suffix}.{name}")
+
+
+def plain(default):
+    if isinstance(default, enum.Enum):
+        return default.name
+    return (type(default).__name__, vars(default)) if dataclasses.is_dataclass(default) else default
+
+
+def assert_same_signature(ours, theirs):
+    """Ours may have more arguments, at the end, by keyword only and with defaults."""
+    got, want = (list(inspect.signature(function).parameters.values()) for function in (ours, theirs))
+    describe = lambda arguments: [(one.name, one.kind, plain(one.default)) for one in arguments]
+    assert describe(got[: len(want)]) == describe(want), ours
+    assert all(extra.kind is extra.KEYWORD_ONLY and extra.default is not extra.empty for extra in got[len(want) :])
+
+
+@pytest.mark.parametrize(("suffix", "name"), list(public_objects()))
+def test_every_public_name_method_and_argument_of_torchs_is_there(suffix, name):
+    ours, theirs = (getattr(importlib.import_module(package + suffix), name) for package in (OURS, TORCH))
+    assert ours.__module__.startswith("shardwise.")
+    if not isinstance(theirs, type):
+        assert_same_signature(ours, theirs)
+    elif issubclass(theirs, enum.Enum):
+        assert [(m.name, m.value) for m in ours] == [(m.name, m.value) for m in theirs]
+    else:
+        assert_same_signature(ours.__init__, theirs.__init__)
+        assert {base.__name__ for base in theirs.__mro__ if hasattr(fsdp, base.__name__)} <= {
+            base.__name__ for base in ours.__mro__
+        }
+        for member in (member for member in dir(theirs) if not member.startswith("_")):
+            mine, other = (inspect.getattr_static(cls, member) for cls in (ours, theirs))
+            assert isinstance(mine, staticmethod) == isinstance(other, staticmethod), member
+            # Some of torch's overrides of a Module's methods take *args, and mean the Module's arguments.
+            if callable(other) and not (issubclass(theirs, nn.Module) and member in vars(nn.Module)):
+                assert_same_signature(getattr(ours, member), getattr(theirs, member))
+
+
+def test_importing_it_does_not_import_torchs_fsdp():
+    code = "import sys, shardwise.fsdp; sys.exit('torch.distributed.fsdp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False, timeout=120).returncode == 0
+
+
+def test_torchs_option_objects_become_ours_and_others_are_refused():
+    theirs = torch.distributed.fsdp
+    assert api.ours(theirs.ShardingStrategy.NO_SHARD, fsdp.ShardingStrategy, "x") is fsdp.ShardingStrategy.NO_SHARD
+    assert api.ours(theirs.CPUOffloadPolicy(False), fsdp.OffloadPolicy, "x") == fsdp.CPUOffloadPolicy(False)
+    for wrong in (theirs.MixedPrecisionPolicy(), torch.bfloat16, "bf16"):
+        with pytest.raises(TypeError, match="mixed_precision is .* Pass a MixedPrecision"):
+            api.ours(wrong, fsdp.MixedPrecision, "mixed_precision")
+
+
+POLICIES = {
+    "always": lambda w: w.always_wrap_policy,
+    "by size": lambda w: functools.partial(w.size_based_auto_wrap_policy, min_num_params=49),
+    "by size, with leaves": lambda w: functools.partial(
+        w.size_based_auto_wrap_policy, min_num_params=30, force_leaf_modules={Block}, exclude_wrap_modules=set()
+    ),
+    "transformer": lambda w: functools.partial(w.transformer_auto_wrap_policy, transformer_layer_cls={Block}),
+    "lambda": lambda w: functools.partial(w.lambda_auto_wrap_policy, lambda_fn=lambda m: hasattr(m, "weight")),
+    "classes": lambda w: w.ModuleWrapPolicy([Block, nn.Linear]),
+    "custom": lambda w: w.CustomPolicy(lambda m: isinstance(m, Block)),
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_policies_choose_what_torchs_do_and_torchs_are_accepted(name):
+    model, theirs = Net(), POLICIES[name](torch_wrap)
+    ignored = set(model.blocks[1].modules())
+    parameters = set(model.blocks[1].parameters())
+    if hasattr(theirs, "_run_policy"):
+        want = list(theirs._run_policy(model, ignored, {}))
+    else:
+        want = []
+        record = lambda module: want.append(module) or module
+        torch_wrap._recursive_wrap(model, theirs, record, ignored, parameters, only_wrap_children=True)
+    assert want
+    for policy in (POLICIES[name](wrap), theirs):
+        assert list(wrap.choose(policy, model, ignored, parameters)) == want
+
+
+def test_wrap_does_what_the_enclosing_block_says_and_nothing_outside_one():
+    layer = nn.Linear(1, 1)
+    with wrap.enable_wrap(wrapper_cls=lambda module, **options: (module, options), a=1, b=2):
+        assert wrap.wrap(layer, b=3) == (layer, {"a": 1, "b": 3})
+    assert wrap.wrap(layer, b=3) is layer

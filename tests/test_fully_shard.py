@@ -1,0 +1,206 @@
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing import assert_close
+
+from fsdp_support import (
+    Net,
+    assert_same_gradients,
+    assert_same_weights,
+    batch,
+    composed,
+    each,
+    loss_of,
+    sgd,
+    train,
+    with_mean_gradients,
+)
+from harness import run
+from placed import whole
+from shardwise import ShardingError
+from shardwise.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+    share_comm_ctx,
+)
+
+
+def trained(world):
+    plain = Net()
+    return train(plain, sgd(plain), range(world))
+
+
+def in_place(rank, world):
+    model = Net()
+    blocks = list(model.blocks)
+    assert fully_shard(blocks, offload_policy=CPUOffloadPolicy(pin_memory=False)) is blocks
+    fully_shard([model.stem, model.head])
+    assert fully_shard(model) is model  # with nothing left for it
+    assert isinstance(model, Net) and isinstance(model, FSDPModule) and type(model).__name__ == "FSDPNet"
+    twin = copy.deepcopy(model)
+    assert isinstance(twin, FSDPModule)
+    assert_same_weights(train(twin, sgd(twin), [rank]), trained(world))
+    assert type(fully_shard(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))[:1]) is nn.Sequential
+
+
+def from_meta(rank, world):
+    with torch.device("meta"):
+        blanks = Net(), Net()
+    for assign, model in enumerate(map(composed, blanks)):
+        assert all(param.is_meta for param in model.parameters())
+        if not assign:
+            model.to_empty(device="cpu")
+        model.load_state_dict(Net().state_dict(), assign=bool(assign))
+        assert_same_weights(train(model, sgd(model), [rank]), trained(world))
+
+
+def ignored_for_one_call(rank, world):
+    model = Net()
+    fully_shard(model.blocks[0], ignored_params=set(model.blocks[0].up.parameters()))
+    fully_shard(model, ignored_params={model.head.bias})
+    assert [name for name, param in model.named_parameters() if not isinstance(param, DTensor)] == ["head.bias"]
+    loss_of(model, 0, rank).backward()
+    assert_close(whole(model.blocks[0].up.bias.grad), with_mean_gradients(Net(), world).blocks[0].up.bias.grad)
+
+
+def test_modules_lists_meta_models_and_ignored_parameters_shard_as_in_torch():
+    run(each, in_place, from_meta, ignored_for_one_call)
+
+
+def unsharded(rank, world):
+    model, plain = composed(Net()), Net()
+    block, is_whole = model.blocks[0], lambda module: not isinstance(next(module.parameters()), DTensor)
+    handle = model.unshard(async_op=True)
+    block.unshard()
+    handle.wait()
+    assert_close(block.up.weight, plain.blocks[0].up.weight)
+    assert is_whole(model) and not is_whole(model.blocks[1])
+    block.reshard()
+    assert is_whole(model) and not is_whole(block)
+    assert isinstance(model.state_dict()["stem.weight"], DTensor)
+
+    optimizer = sgd(model)
+    for step in range(2):  # as a hint to prefetch, at any point and with no reshard
+        model.unshard()
+        loss = loss_of(model, step, rank)
+        block.unshard()
+        loss.backward()
+        assert not is_whole(model) and not is_whole(block)
+        block.unshard()
+        optimizer.step()
+        model.zero_grad()
+    plain = trained(world)
+    assert_same_weights(model, plain)
+
+    model.set_reshard_after_forward(False)
+    for module in (model, *model.blocks):
+        module.unshard()
+    with torch.no_grad():
+        for step in range(1 + 2 * rank):  # no rank needs another
+            assert_close(loss_of(model, step, rank), loss_of(plain, step, rank))
+    assert_same_weights(train(model, optimizer, [rank], []), plain)
+
+
+def test_unsharded_weights_are_whole_and_go_back_before_they_can_be_stale():
+    run(unsharded)
+
+
+def reduces(rank, world):
+    plain = with_mean_gradients(Net(), world)
+
+    def summed(output_tensor, input_tensor, group, op):
+        dist.all_reduce(input_tensor, op, group)
+        output_tensor.copy_(2 * input_tensor.view(group.size(), -1)[group.rank()])
+
+    for mesh in (init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))):
+        for scale, change in [
+            (world / 8, lambda module: module.set_gradient_divide_factor(8)),
+            (5, lambda module: module.set_all_reduce_hook(lambda shard: shard.mul_(5))),
+            (2, lambda module: module.set_custom_reduce_scatter(summed)),
+        ]:
+            model = composed(Net(), mesh=mesh)
+            for module in (model, *model.blocks):
+                change(module)
+            loss_of(model, 0, rank).backward()
+            assert_same_gradients(model, plain, scale)
+
+
+def test_divide_factors_hooks_and_custom_reduces_change_the_gradients_as_documented():
+    run(reduces, world=4)
+
+
+def tuned(rank, world):
+    model = composed(Net())
+    share_comm_ctx([model, *model.blocks])
+    model.set_modules_to_forward_prefetch(list(model.blocks))
+    model.blocks[1].set_modules_to_backward_prefetch([model.blocks[0]])
+    model.set_reshard_after_backward(False)
+    model.set_unshard_in_backward(False)
+    model.blocks[0].set_reshard_after_forward(False)
+    model.blocks[1].set_requires_gradient_sync(False)
+    for step in range(2):
+        model.set_is_last_backward(step == 1)
+        model.set_requires_all_reduce(step == 1)
+        loss_of(model, step, rank).backward()
+        assert whole(model.blocks[1].up.weight.grad).any() == (step == 1)
+        model.set_requires_gradient_sync(True)
+    assert_same_gradients(model, with_mean_gradients(Net(), world, (0, 1)))
+
+
+class Sampler(nn.Linear):
+    def sample(self, count):
+        return F.linear(self.weight.new_ones(count, 5), self.weight)
+
+    def project(self, x):
+        return F.linear(x, self.weight)
+
+
+def methods(rank, world):
+    plain = Sampler(5, 3)
+    register_fsdp_forward_method(plain, "missing")
+    dist.broadcast(plain.weight.detach(), 0)
+    model = fully_shard(
+        copy.deepcopy(plain), mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float64)
+    )
+    for name in ("sample", "project"):
+        register_fsdp_forward_method(model, name)
+    plain.bfloat16()
+    assert_close(model.sample(2), plain.sample(2).double())
+    assert_close(model.project(batch(0, rank)), plain.project(batch(0, rank).bfloat16()).double())
+    assert model(batch(0, rank)).dtype == torch.float64
+
+
+def refusals(rank, world):
+    model = composed(Net())
+    elsewhere = SimpleNamespace(placement=Shard(0), mesh_info=SimpleNamespace(mesh=init_device_mesh("cpu", (1, 2))))
+    for error, words, make in [
+        (ShardingError, "already sharded", lambda: fully_shard(model)),
+        (ShardingError, "inner ones first", lambda: fully_shard(model.head)),
+        (ShardingError, "another mesh", lambda: fully_shard(Net(), shard_placement_fn=lambda p: elsewhere)),
+        (ShardingError, "Remove the call", model.set_symm_mem_for_comm),
+        (ShardingError, "backend", lambda: model.set_custom_all_gather(print)),
+        (ValueError, "factor of 2", lambda: fully_shard(Net(), reshard_after_forward=3)),
+        (ValueError, "above 0", lambda: model.set_gradient_divide_factor(0)),
+        (ValueError, "fully_shard on it", lambda: model.set_modules_to_forward_prefetch([model.head])),
+        (ValueError, "no method", lambda: register_fsdp_forward_method(model, "missing")),
+        (TypeError, "MixedPrecisionPolicy", lambda: fully_shard(Net(), mp_policy=torch.bfloat16)),
+    ]:
+        with pytest.raises(error, match=words):
+            make()
+    with pytest.warns(UserWarning, match="by rows"):
+        model = composed(Net(), shard_placement_fn=lambda param: Shard(param.ndim - 1))
+    assert_same_weights(train(model, sgd(model), [rank]), trained(world))
+
+
+def test_tuning_changes_no_result_registered_methods_compute_and_mistakes_are_refused():
+    run(each, tuned, methods, refusals)
