@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardwise
+import toy_device
 from checkpoint_support import Net, assert_same, files_of, train, whole
 from harness import run
 from shardwise import CheckpointError
@@ -311,3 +312,39 @@ def test_state_keeps_a_precision_of_its_own_and_follows_a_parameter_that_changed
         shardwise.load(tmp_path, other, optimizer)
         assert_identical(optimizer.state[other.weight], state | {"mean": state["mean"].to(dtype)})
         assert_same(other.weight, model.weight.to(dtype))
+
+
+def on_a_device(rank, world, root, offload):
+    toy_device.install()
+
+    def build():
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 1))
+        model = shardwise.shard(model, device="toy", offload=offload)
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(model, optimizer):
+        model(torch.full((2, 3), rank + 1.0).to("toy")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, optimizer = build()
+    step(model, optimizer)
+    shardwise.save(root / "checkpoint", model, optimizer, background=True)
+    step(model, optimizer)
+    other, its_optimizer = build()
+    shardwise.load(root / "checkpoint", other, its_optimizer)
+    assert {state["momentum_buffer"].device.type for state in its_optimizer.state.values()} == {
+        "cpu" if offload else "toy"
+    }
+    step(other, its_optimizer)
+    shardwise.export(root / "export", model)
+    shardwise.load_weights(root / "export", third := build()[0])
+    for ours, resumed, exported in zip(model.parameters(), other.parameters(), third.parameters(), strict=True):
+        assert_same(resumed.to_local().cpu(), ours.to_local().cpu())
+        assert_same(exported.to_local().cpu(), ours.to_local().cpu())
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_model_on_an_accelerator_is_materialised_saved_resumed_and_exported(tmp_path, offload):
+    run(on_a_device, tmp_path, offload)

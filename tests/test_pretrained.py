@@ -242,6 +242,7 @@ STEPS = [
 
 def test_any_box_of_a_lazy_result_is_that_of_the_real_one(monkeypatch):
     monkeypatch.setattr(tensorfile, "SLAB_BYTES", 64)
+    monkeypatch.setattr(tensorfile, "_spare", [])
     for seed in range(200):
         draw = random.Random(seed)
         real = torch.randn(5, 4, 3)
@@ -253,3 +254,19 @@ def test_any_box_of_a_lazy_result_is_that_of_the_real_one(monkeypatch):
         box = Box(tuple(start), tuple(draw.randint(1, size - at) for at, size in zip(start, real.shape, strict=True)))
         assert isinstance(lazy, Lazy)
         assert_same(dense(lazy, box), box.of(real))
+
+
+def dora(rank, world, hub, out):
+    config = lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True, trainable_token_indices=[3, 6])
+    torch.manual_seed(0)
+    model = shardwise.from_pretrained(hub / "llama", peft=config())
+    torch.manual_seed(0)
+    expected = peft.get_peft_model(plain(hub / "llama"), config()).eval()
+    tune(model, TOKENS[rank : rank + 1])
+    tune(expected, TOKENS)
+    shardwise.export(out, model, merge=True)
+    torch.testing.assert_close(logits(plain(out)), logits(expected))
+
+
+def test_adapters_that_start_from_the_weights_train_and_merge(hub, tmp_path):
+    run(dora, hub, tmp_path)

@@ -25,10 +25,10 @@ def adapter_weights(model: Any, weights: Weights) -> Weights:
     name = _active(model)
     chosen: Weights = require("peft").get_peft_model_state_dict(model, state_dict=weights, adapter_name=name)
     inside = tuple(f"{prefix}." for prefix in _wrappers(model))
-    trained = [key for key, param in model.named_parameters() if param.requires_grad and not key.startswith(inside)]
+    trained = [plain_key(key) for key, param in model.named_parameters() if param.requires_grad]
     kept = set(map(id, chosen.values()))
     if not model.peft_config[name].is_prompt_learning and (
-        lost := [key for key in trained if id(weights[plain_key(key)]) not in kept]
+        lost := [key for key in trained if not key.startswith(inside) and id(weights[key]) not in kept]
     ):
         warnings.warn(
             f"These parameters train but are no part of the adapter, so the export lacks them: "
@@ -62,20 +62,21 @@ def merged_weights(model: Any, weights: Weights) -> Weights:
     base = model.get_base_model()
     wrappers = _wrappers(base)
     inside = tuple(f"{prefix}." for prefix in wrappers)
-    merged = {key: lazy[id(it)] for key, it in state_of(base).items() if id(it) in lazy and not key.startswith(inside)}
+    state = {plain_key(key): tensor for key, tensor in state_of(base).items()}
+    merged = {key: lazy[id(it)] for key, it in state.items() if id(it) in lazy and not key.startswith(inside)}
 
     def value(tensor: torch.Tensor) -> torch.Tensor:
         return lazy.get(id(tensor), tensor)
 
     def merge(layer: nn.Module, keys: list[str]) -> Weights:
-        state = _unwrapped(layer, lambda tensor: dense(value(tensor)), merge=True)
-        return {key: state[key] for key in keys}
+        whole = _unwrapped(layer, lambda tensor: dense(value(tensor)), merge=True)
+        return {key: whole[key] for key in keys}
 
     for prefix, layer in wrappers.items():
         shapes = _unwrapped(layer, lambda tensor: value(tensor).to("meta"), merge=False)
         results = computed(shapes, functools.partial(merge, layer, list(shapes)))
         merged |= {f"{prefix}.{key}": result for key, result in results.items()}
-    return {plain_key(key): tensor for key, tensor in merged.items()}
+    return merged
 
 
 def _wrappers(model: nn.Module) -> dict[str, nn.Module]:
@@ -84,6 +85,7 @@ def _wrappers(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     last = None
     for name, module in model.named_modules(remove_duplicate=False):
+        name = plain_key(f"{name}.")[:-1]
         if isinstance(module, kinds) and not (last and name.startswith(f"{last}.")):
             found[last := name] = module
     return found

@@ -8,30 +8,28 @@ import os
 import re
 import secrets
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint import about, adapters, tensorfile
 from shardwise.checkpoint.adapters import Weights
 from shardwise.checkpoint.fitting import misfits, refuse
 from shardwise.checkpoint.folder import make_folders, sync_folder
-from shardwise.checkpoint.lazy import Lazy, dense, reader
+from shardwise.checkpoint.gathering import gathering
+from shardwise.checkpoint.lazy import Lazy, reader
 from shardwise.checkpoint.optional import is_peft, is_pretrained, require
 from shardwise.checkpoint.pretrained import ADAPTER_CONFIG
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.saving import as_path
-from shardwise.checkpoint.state import listing, plain_key, state_of, tensors_of, unwrap
+from shardwise.checkpoint.state import listing, state_of, tensors_of, unwrap
 from shardwise.checkpoint.weights import INDEX, WEIGHTS, read_index
-from shardwise.engine.boxes import Box, grid_of, held
-from shardwise.engine.pieces import Router
+from shardwise.engine.boxes import Box
 from shardwise.errors import CheckpointError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -63,7 +61,7 @@ def export(
     ranks = Ranks(tensors_of(model))
     with ranks.together("export a model"):
         with ranks.step():
-            plan = _plan(model, _gathering(state_of(model), ranks), dtype, merge)
+            plan = _plan(model, gathering(state_of(model), ranks.gate), dtype, merge)
         _write(as_path(path), plan, ranks)
 
 
@@ -79,41 +77,6 @@ def export_checkpoint(path: Path, source: Reader, name: str, dtype: torch.dtype 
         problems = misfits(state, {key: tuple(tensor.shape) for key, tensor in weights.items()})
         refuse(source.path, problems, "The model is not what its config describes. Call shardwise.export on it.")
     _write(as_path(path), _plan(model, weights, dtype, merge), Ranks(()))
-
-
-def _gathering(state: dict[str, Any], ranks: Ranks) -> Weights:
-    """Lazy tensors whose reading is collective, and gives the values to rank 0."""
-    router = ranks.gate and Router(ranks.gate)
-
-    def gather(tensor: DTensor, box: Box, out: torch.Tensor) -> None:
-        assert router
-        sends, receives, mine = [], [], held(tensor)
-        if ranks.members[0] in tensor.device_mesh.mesh:  # a mesh without rank 0 holds just another copy
-            for piece, holder in grid_of(tensor, ranks.members).touching(box):
-                part = piece.overlap(box)
-                assert part is not None
-                if holder == ranks.rank:
-                    sends.append((0, part.inside(piece).of(mine[piece])))
-                if ranks.rank == 0:
-                    receives.append((holder, part.inside(box).of(out)))
-        router.exchange(sends, receives)()
-
-    def read(tensor: DTensor, box: Box, out: torch.Tensor) -> None:
-        if ranks.rank:
-            out.zero_()  # every rank follows the same recipe, so that they gather in the same order
-        for slab in tensorfile.slabs(box, tensor.dtype.itemsize):
-            gather(tensor, slab, slab.inside(box).of(out))
-
-    tensors = {plain_key(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    if others := [key for key in state if plain_key(key) not in tensors]:
-        warnings.warn(f"Safetensors hold only tensors, so the export lacks {listing(others, ', ', 5)}.", stacklevel=3)
-    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
-        raise CheckpointError(f"These have no value yet. Initialise or load them first:\n  {listing(empty)}")
-    lazy = {
-        id(t): Lazy.of(t.shape, t.dtype, functools.partial(read, t) if isinstance(t, DTensor) else reader(t))
-        for t in tensors.values()
-    }
-    return {key: lazy[id(tensor)] for key, tensor in tensors.items()}
 
 
 @dataclass
@@ -202,12 +165,11 @@ def _write(path: Path, plan: _Plan, ranks: Ranks) -> None:
                 _prepare(path, plan.is_adapter)
                 staging.mkdir()
                 plan.write_configs(staging)
-        boxes = {key: list(tensorfile.slabs(Box.whole(b.shape), 8)) for key, b in blanks.items()}
-        stream = (dense(plan.weights[key], box) for key in blanks for box in boxes[key])
+        stream = _slabs(plan.weights[key] for key in blanks)
         failure = None
         try:
             if ranks.rank == 0:
-                _write_files(staging, blanks, {key: len(boxes[key]) for key in boxes}, stream, plan.is_adapter)
+                _write_files(staging, blanks, stream, plan.is_adapter)
         except (CheckpointError, OSError) as error:
             failure = error
         for _ in stream if ranks.size > 1 else ():  # the other ranks' part, and rank 0's after a failure to write
@@ -219,6 +181,16 @@ def _write(path: Path, plan: _Plan, ranks: Ranks) -> None:
                 _commit(staging, path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _slabs(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors' values. Each slab is valid until the next is asked for."""
+    for tensor in tensors:
+        read = reader(tensor)
+        for box in tensorfile.slabs(Box.whole(tensor.shape), tensor.dtype.itemsize):
+            with tensorfile.scratch(box.shape, tensor.dtype) as slab:
+                read(box, slab)
+                yield slab
 
 
 def _prepare(path: Path, is_adapter: bool) -> None:
@@ -236,9 +208,7 @@ def _prepare(path: Path, is_adapter: bool) -> None:
             shutil.rmtree(path / name, ignore_errors=True)
 
 
-def _write_files(
-    folder: Path, blanks: Weights, counts: dict[str, int], stream: Iterator[torch.Tensor], is_adapter: bool
-) -> None:
+def _write_files(folder: Path, blanks: Weights, stream: Iterator[torch.Tensor], is_adapter: bool) -> None:
     groups: list[Weights] = [{}]
     size = 0
     for key, blank in blanks.items():
@@ -259,19 +229,22 @@ def _write_files(
             with open(folder / name, "xb") as file:
                 file.write(tensorfile.header_of(group, {"format": "pt"}))
                 for key, blank in group.items():
-                    for _ in range(counts[key]):
-                        file.writelines(tensorfile.contents(_cast(key, next(stream), blank.dtype)))
+                    end = file.tell() + blank.nbytes
+                    while file.tell() < end:
+                        _check_range(key, slab := next(stream), blank.dtype)
+                        file.writelines(tensorfile.contents(slab, blank.dtype))
         except OSError as error:
             raise CheckpointError(
                 f"{folder.parent / name} could not be written: {error.strerror}. The folder is unchanged."
             ) from error
 
 
-def _cast(key: str, slab: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    cast = slab.to(dtype)
-    if cast is not slab and (slab.float().isfinite() & ~cast.float().isfinite()).any():
-        raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
-    return cast
+def _check_range(key: str, slab: torch.Tensor, dtype: torch.dtype) -> None:
+    if slab.dtype != dtype and slab.dtype.itemsize > 1:
+        limit, (low, high) = torch.finfo(dtype).max, map(float, slab.aminmax())
+        suspect = not -limit <= low <= high <= limit
+        if suspect and (slab.isfinite() & ~slab.to(dtype).double().isfinite()).any():
+            raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
 
 
 def _commit(staging: Path, path: Path) -> None:

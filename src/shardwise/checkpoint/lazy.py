@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.checkpoint.fitting import Read
-from shardwise.checkpoint.tensorfile import slabs
+from shardwise.checkpoint.tensorfile import scratch, slabs
 from shardwise.device import CPU
 from shardwise.engine.boxes import Box
 from shardwise.errors import CheckpointError
@@ -91,9 +91,9 @@ def reader(tensor: Tensor) -> Read:
             read(box, out)
             return
         for slab in slabs(box, dtype.itemsize):
-            buffer = torch.empty(slab.shape, dtype=dtype, device=CPU)
-            read(slab, buffer)
-            slab.inside(box).of(out).copy_(buffer)
+            with scratch(slab.shape, dtype) as buffer:
+                read(slab, buffer)
+                slab.inside(box).of(out).copy_(buffer)
 
     return casting
 

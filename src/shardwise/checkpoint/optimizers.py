@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint import manifest
 from shardwise.checkpoint.fitting import fill
 from shardwise.checkpoint.reader import Reader
+from shardwise.checkpoint.state import ownership
 from shardwise.checkpoint.values import NUMPY_TAGS, Where
 from shardwise.engine.pieces import local, placed_like
 
@@ -22,7 +23,7 @@ class OptimizerLoad:
         self, reader: Reader, name: str, optimizer: Optimizer, groups: list[dict[str, torch.Tensor]], same_ranks: bool
     ) -> None:
         self.reader, self.name, self.optimizer, self.groups = reader, name, optimizer, groups
-        self.owns = getattr(optimizer, "owns", None)
+        self.owns = ownership(optimizer)
         self.summary = reader.value(f"optimizers/{name}")
         with manifest.understanding(reader.path / manifest.NAME):
             self.problems = self._problems(same_ranks)
@@ -55,7 +56,10 @@ class OptimizerLoad:
 
     def run(self) -> None:
         state, groups, restored, index = dict(self.summary["state"]), [], [], 0
-        for group, params in zip(self.summary["groups"], self.groups, strict=True):
+        for group, now, params in zip(self.summary["groups"], self.optimizer.param_groups, self.groups, strict=True):
+            for option, value in group.items():  # a captured step needs its rate on the device
+                if isinstance(value, torch.Tensor) and isinstance(now.get(option), torch.Tensor):
+                    group[option] = value.to(now[option].device)
             groups.append(group | {"params": list(range(index, index + len(params)))})
             for key, param in params.items():
                 if self._entry(key) in self.reader.catalog.entries and (self.owns is None or self.owns(param)):

@@ -26,7 +26,12 @@ _REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant",
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike[str], *, model_class: Any = None, fresh: Iterable[str] = (), peft: Any = None, **options: Any
+    name_or_folder: str | os.PathLike[str],
+    *,
+    model_class: Any = None,
+    fresh: Iterable[str] = (),
+    peft: Any = None,
+    **options: Any,
 ) -> Any:
     """A sharded `transformers` model, for which each rank has read only its rows. Call it on every rank.
 

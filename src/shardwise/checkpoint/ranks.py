@@ -8,6 +8,7 @@ import torch
 
 from shardwise.checkpoint.tensorfile import DamageError
 from shardwise.engine.gate import gate_for
+from shardwise.engine.passes import passes
 from shardwise.errors import CheckpointError, RankError, ShardingError
 
 
@@ -15,6 +16,7 @@ class Ranks:
     """Those that share `tensors`. With no DTensor among them, this process alone."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        passes.settle()  # whole weights may be on loan
         self.gate = gate_for(list(tensors))
         self.rank = self.gate.rank if self.gate else 0
         self.size = self.gate.size if self.gate else 1

@@ -15,7 +15,7 @@ from shardwise.checkpoint import manifest
 from shardwise.checkpoint.about import about
 from shardwise.checkpoint.manifest import Catalog, Stored, dumps, piece_name
 from shardwise.checkpoint.ranks import Ranks
-from shardwise.checkpoint.state import MEMBERS, Subjects, listing, plain_key
+from shardwise.checkpoint.state import MEMBERS, Subjects, listing, ownership, plain_key
 from shardwise.checkpoint.tensorfile import checksum, checksum_of, is_dense
 from shardwise.checkpoint.values import Where, describe, encode
 from shardwise.engine.boxes import Grid, grid_of, held
@@ -98,7 +98,7 @@ class _Entries:
                 for index, key in zip(group["params"], params, strict=True):
                     if state := rest.pop(index, None):
                         self._add(f"optimizers/{name}/{key}", state, shared=False)
-                        if hasattr(optimizer, "owns"):
+                        if ownership(optimizer):
                             self._sole.add(f"optimizers/{name}/{key}")
             # Optimizers of other libraries add keys. ByOwner's describes these ranks, and would mislead others.
             added = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "owned")}

@@ -1,13 +1,14 @@
 """Models and optimizers under the names that a checkpoint gives them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise import _torch
 from shardwise.engine.passes import passes
 from shardwise.errors import CheckpointError
 
@@ -17,6 +18,7 @@ Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
 T = TypeVar("T")
 
 MEMBERS = ("params", "param_names")  # the keys of an optimizer's group that are not options
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", _torch.CHECKPOINT_WRAPPED)  # each wrapper's name for its module
 
 
 class Subjects:
@@ -72,14 +74,28 @@ def _named(given: Any, kind: Any, noun: str) -> dict[str, Any]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's and DDP's wrappers, which add to every key."""
-    while "_orig_mod" in dict(model.named_children()) or isinstance(model, nn.parallel.DistributedDataParallel):
+    """The module inside the wrappers of torch.compile, FSDP and DDP, so that checkpoints do not depend on them."""
+    while isinstance(model, nn.parallel.DistributedDataParallel) or _is_wrapper(model):
         model = next(model.children())
     return model
 
 
+def _is_wrapper(model: nn.Module) -> bool:
+    names = [name for name, _ in model.named_children()]
+    return len(names) == 1 and names[0] in _WRAPPERS
+
+
 def plain_key(key: str) -> str:
-    return key.replace("_orig_mod.", "")
+    for wrapper in _WRAPPERS:
+        key = key.replace(f"{wrapper}.", "")
+    return key
+
+
+def ownership(optimizer: Any) -> Callable[[torch.Tensor], bool] | None:
+    """`ByOwner.owns`, also through the wrappers that trainers put around an optimizer."""
+    while not hasattr(optimizer, "owns") and isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return getattr(optimizer, "owns", None)
 
 
 def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:

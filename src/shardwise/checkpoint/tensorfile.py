@@ -20,7 +20,7 @@ import xxhash
 from shardwise.engine.boxes import Box
 from shardwise.errors import CheckpointError
 
-SLAB_BYTES = 16 << 20  # the most that is copied, cast or sent at once
+SLAB_BYTES = 4 << 20  # the most that is copied, cast or sent at once
 _HASH_BYTES = 1 << 19  # small enough to be hashed from the processor's cache
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -43,6 +43,7 @@ DTYPES = {
     "C64": torch.complex64,
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_spare: list[torch.Tensor] = []
 
 
 class DamageError(CheckpointError):
@@ -83,11 +84,36 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or wraps)
 
 
-def contents(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """The bytes of `tensor` in row-major order. Each part is valid until the next is asked for."""
-    for box in slabs(Box.whole(tensor.shape), tensor.dtype.itemsize):
-        slab = box.of(tensor).cpu().resolve_conj().resolve_neg().contiguous()
-        yield _memory(slab)
+@contextlib.contextmanager
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Host memory for one slab. A fresh allocation for each would fragment the heap by hundreds of megabytes."""
+    try:
+        buffer = _spare.pop()
+    except IndexError:
+        with torch.inference_mode(False):
+            buffer = torch.empty(SLAB_BYTES, dtype=torch.uint8, device="cpu")
+    try:
+        yield buffer[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+    finally:
+        _spare.append(buffer)
+
+
+def contents(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[memoryview]:
+    """The bytes of `tensor`, as `dtype`, in row-major order. Each part is valid until the next is asked for."""
+    dtype = dtype or tensor.dtype
+    for box in slabs(Box.whole(tensor.shape), dtype.itemsize):
+        slab = box.of(tensor)
+        if _is_raw(slab, dtype):
+            yield _memory(slab)
+        else:
+            with scratch(box.shape, dtype) as buffer:
+                yield _memory(buffer.copy_(slab))
+
+
+def _is_raw(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether the tensor's memory is byte for byte what a file would hold."""
+    plain = tensor.dtype == dtype and tensor.is_cpu and is_dense(tensor)
+    return plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def checksum_of(tensor: torch.Tensor) -> str:
@@ -225,17 +251,17 @@ class TensorFile:
         dtype = dtype or record.dtype
         shape = record.shape[: len(box.shape)]
         rows = Box(box.start[:1] + (0,) * len(shape[1:]), box.shape[:1] + shape[1:])
-        in_place = rows == box and out.dtype == dtype and out.is_cpu and is_dense(out) and out.is_contiguous()
         with reading(self.path) as file:
             for slab in slabs(rows, dtype.itemsize):
                 if (wanted := slab.overlap(box)) is None:
                     continue
                 index = sum(start * math.prod(shape[dim + 1 :]) for dim, start in enumerate(slab.start))
-                target = wanted.inside(box).of(out)
-                direct = in_place and not (out.is_conj() or out.is_neg())
-                buffer = target if direct else torch.empty(slab.shape, dtype=dtype, device="cpu")
-                self._fill(file, record.offset + index * dtype.itemsize, _memory(buffer))
-                if not direct:
+                offset, target = record.offset + index * dtype.itemsize, wanted.inside(box).of(out)
+                if rows == box and _is_raw(target, dtype):
+                    self._fill(file, offset, _memory(target))
+                    continue
+                with scratch(slab.shape, dtype) as buffer:
+                    self._fill(file, offset, _memory(buffer))
                     target.copy_(wanted.inside(slab).of(buffer))
 
     def _fill(self, file: Any, offset: int, buffer: memoryview) -> None:

@@ -132,7 +132,7 @@ def decode(value: Json, fetch: Callable[[str, Where], Any], where: Where = ()) -
         return _MAPPINGS[tag](pairs(content))
     if tag in NUMPY_TAGS and np.dtype(content[0]).kind in _NUMPY_KINDS:
         dtype, shape, name = content
-        array = np.frombuffer(fetch(name, (*where, tag)).numpy(), dtype).reshape(shape).copy()
+        array = np.frombuffer(fetch(name, (*where, tag)).numpy(), dtype).reshape(shape)
         return array if tag == "numpy.ndarray" else array[()]
     raise ValueError(f"unknown type {tag!r}")
 

@@ -74,9 +74,16 @@ class Grid(NamedTuple):
                 shape = tuple(cuts[i + 1] - cuts[i] for cuts, i in zip(self.cuts, cell, strict=True))
                 yield Box(start, shape), self.holders[index]
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 (equal blocks share a few grids)
-    def held_by(self, holder: int) -> tuple[Box, ...]:
-        return tuple(box for box, its_holder in self.touching(Box.whole(self.shape)) if its_holder == holder)
+    def held_by(self, holder: int) -> Sequence[Box]:
+        return _by_holder(self).get(holder, ())
+
+
+@functools.lru_cache(maxsize=64)  # equal blocks share a few grids
+def _by_holder(grid: Grid) -> dict[int, list[Box]]:
+    boxes: dict[int, list[Box]] = {}
+    for box, holder in grid.touching(Box.whole(grid.shape)):
+        boxes.setdefault(holder, []).append(box)
+    return boxes
 
 
 def held(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:

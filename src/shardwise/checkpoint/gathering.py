@@ -1,0 +1,68 @@
+"""A sharded model's tensors as lazy ones, whose reading is collective and gives the values to rank 0.
+
+Every rank reads the same boxes in the same order. The others get zeros, so that they can follow the same recipes.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint import tensorfile
+from shardwise.checkpoint.lazy import Lazy, reader
+from shardwise.checkpoint.state import listing, plain_key
+from shardwise.engine.boxes import Box, grid_of, held
+from shardwise.engine.gate import Gate
+from shardwise.errors import CheckpointError
+
+
+def gathering(state: dict[str, Any], gate: Gate | None) -> dict[str, torch.Tensor]:
+    tensors = {plain_key(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    if others := [key for key in state if plain_key(key) not in tensors]:
+        warnings.warn(f"Safetensors hold only tensors, so the export lacks {listing(others, ', ', 5)}.", stacklevel=3)
+    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise CheckpointError(f"These have no value yet. Initialise or load them first:\n  {listing(empty)}")
+    message = torch.empty(tensorfile.SLAB_BYTES, dtype=torch.uint8, device=gate.device) if gate else None
+    lazy = {}
+    for tensor in tensors.values():  # tied ones stay one object
+        read = reader(tensor)
+        if isinstance(tensor, DTensor) and gate and message is not None:
+            read = functools.partial(_gather, gate, message, tensor)
+        lazy[id(tensor)] = Lazy.of(tensor.shape, tensor.dtype, read)
+    return {key: lazy[id(tensor)] for key, tensor in tensors.items()}
+
+
+def _gather(gate: Gate, message: torch.Tensor, tensor: DTensor, box: Box, out: torch.Tensor) -> None:
+    if gate.rank:
+        out.zero_()
+    is_first_copy = gate.ranks[0] in tensor.device_mesh.mesh  # a mesh without rank 0 holds just another copy
+    grid, mine = grid_of(tensor, gate.ranks), held(tensor)
+    for slab in tensorfile.slabs(box, tensor.dtype.itemsize):
+        sizes, used, arriving = [0] * gate.size, 0, []
+        for piece, holder in sorted(grid.touching(slab) if is_first_copy else (), key=lambda found: found[1]):
+            part = piece.overlap(slab)
+            if part is None or gate.rank not in (0, holder):
+                continue
+            if holder == 0:
+                part.inside(box).of(out).copy_(part.inside(piece).of(mine[piece]))
+                continue
+            nbytes = math.prod(part.shape) * tensor.dtype.itemsize
+            slot = message[used : used + nbytes].view(tensor.dtype).view(part.shape)
+            used += nbytes
+            if gate.rank == 0:
+                sizes[holder] += nbytes
+                arriving.append((part, slot))
+            else:
+                sizes[0] += nbytes
+                slot.copy_(part.inside(piece).of(mine[piece]))
+        if gate.size > 1:  # all-to-all is the one collective that takes uneven sizes on every backend
+            nothing, none = message.new_empty(0), [0] * gate.size
+            sides = (message[:used], nothing, sizes, none) if gate.rank == 0 else (nothing, message[:used], none, sizes)
+            with gate.team.watch.waiting("export a model"):
+                dist.all_to_all_single(*sides, group=gate.group)
+        for part, slot in arriving:
+            part.inside(box).of(out).copy_(slot)
