@@ -30,6 +30,9 @@ COLLECTIVES = [
     "allgather_",
     "_allgather_base_",
     "_reduce_scatter_base_",
+    "allreduce_coalesced_",
+    "allgather_into_tensor_coalesced_",
+    "reduce_scatter_tensor_coalesced_",
     "alltoall_base_",
     "barrier",
 ]
@@ -99,20 +102,20 @@ def convert(tensor, *, device=None, dtype=None, memory_format=None, **_):
 
 
 @functools.cache
-def install():
-    """Register the device, and return it."""
-    backend_registration._setup_privateuseone_for_python_backend("toy", backend_module=Backend())
+def install(backend=Backend, compute=compute_on_host, convert=convert):
+    """Register the device, and return it. The arguments are for a device that builds on this one."""
+    backend_registration._setup_privateuseone_for_python_backend("toy", backend_module=backend())
     warnings.filterwarnings("ignore", "Warning only once for all operators")
     libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "c10d"))
     everything, operators, collectives = libraries
-    everything.fallback(compute_on_host, KEY)
+    everything.fallback(compute, KEY)
     for op in SHADOWED:
-        operators.impl(op, functools.partial(compute_on_host, op), KEY)
+        operators.impl(op, functools.partial(compute, op), KEY)
     for op in DESCRIBING:
         operators.impl(op, functools.partial(op.redispatch, HOST_KERNEL), KEY)
     operators.impl("_to_copy", convert, KEY)
     operators.impl("_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), KEY)
     for name in COLLECTIVES:
         op = getattr(torch.ops.c10d, name).default
-        collectives.impl(op, functools.partial(compute_on_host, op), KEY)
+        collectives.impl(op, functools.partial(compute, op), KEY)
     return torch.device("toy:0")

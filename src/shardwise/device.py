@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _torch
 from shardwise.errors import ShardingError
 
 CPU = torch.device("cpu")
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def accelerator_type() -> str | None:
@@ -31,9 +33,18 @@ def claim(device: torch.device) -> torch.device:
     module = torch.get_device_module(device.type)
     index = device.index
     if index is None:
+        index = _bound_index(device.type)
+    if index is None:  # device 0 is current by default, so only another one shows that the user has chosen
         index = module.current_device() or _own_index(device.type, module.device_count())
     module.set_device(index)
     return torch.device(device.type, index)
+
+
+def _bound_index(kind: str) -> int | None:
+    """Of the `device_id` that the user gave to `init_process_group`."""
+    world = torch.distributed.group.WORLD
+    bound = world and world.bound_device_id
+    return bound.index if bound and bound.type == kind else None
 
 
 def _own_index(kind: str, count: int) -> int:
@@ -80,12 +91,25 @@ class Lane:
     def block(self, mark: Any) -> None:
         """Hold the host until the lane has passed `mark`."""
 
+    # A model may compute on several streams. Memory belongs to the one that was current when it was allocated.
+
+    def current(self) -> Any:
+        """The current stream."""
+
+    def on(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        """Make `stream` the current one."""
+        return _AS_IT_IS
+
+    def lend(self, tensors: object, owner: Any) -> None:
+        """Let the current stream use tensors, in any plain container, that are ready on `owner` and belong to it."""
+
 
 class StreamLane(Lane):
     """A side stream.
 
     The rule that keeps memory safe without `record_stream`: whatever the lane reads or writes is either allocated
-    inside `running`, and used nowhere else, or kept alive by its owner until `wait` has been called.
+    inside `running`, and used nowhere else, or kept alive until the stream that it belongs to has called `wait`.
+    Only `lend`, which a model that computes on one stream never needs, leaves the timing to the allocator.
     """
 
     has_stream = True
@@ -97,7 +121,7 @@ class StreamLane(Lane):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._stream.wait_stream(self._streams.current_stream(self._device))
+        self._stream.wait_stream(self.current())
         with self._streams.stream(self._stream):
             yield
 
@@ -105,10 +129,23 @@ class StreamLane(Lane):
         return self._stream.record_event()
 
     def wait(self, mark: Any) -> None:
-        self._streams.current_stream(self._device).wait_event(mark)
+        self.current().wait_event(mark)
 
     def block(self, mark: Any) -> None:
         mark.synchronize()
+
+    def current(self) -> Any:
+        return self._streams.current_stream(self._device)
+
+    def on(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        return _AS_IT_IS if stream == self.current() else self._streams.stream(stream)
+
+    def lend(self, tensors: object, owner: Any) -> None:
+        if (borrower := self.current()) != owner:
+            borrower.wait_stream(owner)
+            for tensor in _torch.tree_leaves(tensors):
+                if not tensor.is_cpu:
+                    tensor.record_stream(borrower)
 
 
 def new_lane(device: torch.device) -> Lane:

@@ -17,6 +17,7 @@ class Call:
     def __init__(self, unit: Unit, values: list[Tensor]) -> None:
         self.unit = unit
         self.values = values  # outside autograd
+        self.stream = unit.grid.gather_lane.current()  # on which they are ready
         self.pins = 0  # the running modules, and `gathered` blocks, that use it
         self.writable = False
         self.weights: list[Tensor] | None = None

@@ -153,7 +153,9 @@ class Passes:
         self.gate(gate, divergent)
 
     def _begin(self, activity: Activity) -> None:
-        self._activity, self._thread = activity, threading.get_ident()
+        self._activity = activity
+        if activity.kind != BACKWARD:  # which runs on a thread of autograd's, if the device is an accelerator
+            self._thread = threading.get_ident()
         self._priority = None
         self._drop_idle(lambda call: activity.kind == BACKWARD and call.shard_versions == call.unit.versions())
 
@@ -259,6 +261,7 @@ class Passes:
         call = self.held.pop(unit, None)
         if call is not None:
             self.held[unit] = call
+            unit.grid.gather_lane.lend(call.values, call.stream)
             if call.pins:
                 return call
         gate = self.gate(gate_of_unit(unit))

@@ -38,7 +38,8 @@ def open_gate(model: nn.Module, mesh: DeviceMesh | None, where: torch.device | s
 def natural_device(model: nn.Module) -> torch.device:
     for param in model.parameters():
         if param.device.type not in ("cpu", "meta"):
-            return torch.device(param.device.type)
+            # A bare `.cuda()` puts every rank's model on device 0, so that index is no choice of the user's.
+            return param.device if param.device.index else torch.device(param.device.type)
     kind = device.accelerator_type()
     if kind is None:
         return device.CPU

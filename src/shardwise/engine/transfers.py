@@ -31,6 +31,7 @@ class Transfer(Generic[T]):
     def __init__(self, unit: Unit, lane: Lane) -> None:
         self.unit = unit
         self._lane = lane
+        self._owner = lane.current()  # of the results' memory
         self._wait: Wait | None = None
         self._mark: Any = None
         self._result: T | None = None
@@ -42,20 +43,25 @@ class Transfer(Generic[T]):
         raise NotImplementedError
 
     def _launch(self, nbytes: int) -> None:
-        with spans.span(self.kind, self.unit, nbytes), self._watched(), self._lane.running():
-            self._wait = self._start()
-            if self._lane.has_stream:  # nothing blocks there, so all of it can be queued now
-                self._wait()
-                self._wait, self._mark = None, self._lane.mark()
+        try:
+            with spans.span(self.kind, self.unit, nbytes), self._watched(), self._lane.running():
+                self._wait = self._start()
+                if self._lane.has_stream:  # nothing blocks there, so all of it can be queued now
+                    self._wait()
+                    self._wait, self._mark = None, self._lane.mark()
+        except BaseException:  # out of memory, say: what is queued already uses buffers that are about to be freed
+            self._lane.wait(self._lane.mark())
+            raise
 
     def result(self) -> T:
         if self._result is None:
-            with spans.span(f"wait for {self.kind}", self.unit), self._watched():
+            with spans.span(f"wait for {self.kind}", self.unit), self._watched(), self._lane.on(self._owner):
                 if self._wait:
                     self._wait()
                     self._wait = None
                 self._lane.wait(self._mark)
                 self._result = self._collect()
+        self._lane.lend(self._result, self._owner)
         return self._result
 
     def _watched(self) -> Any:
@@ -250,7 +256,9 @@ def _copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         if target.device == source.device:
             targets.append(target)
             sources.append(source)
-        else:  # a copy that also converts would convert on the host, and so wait for the device
-            target.copy_(source if target.is_cpu else source.to(target.device, non_blocking=True), non_blocking=True)
+        elif target.dtype is source.dtype:
+            target.copy_(source, non_blocking=True)
+        else:  # in one call, torch would convert on the host, into memory that is not pinned
+            target.copy_(source.to(target.device, non_blocking=True))
     if targets:
         _torch.copy_each(targets, sources)

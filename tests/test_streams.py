@@ -1,0 +1,285 @@
+"""The engine's stream logic, on a device that records it, through the calls that it makes on NCCL."""
+
+import contextlib
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+import recording_device
+import shardwise
+from harness import run
+from parity import Checks, Layer, Stack, assert_same, average_gradients, backprop, batch, grads, sgd, weights
+from recording_device import host_waits, races
+from shardwise.device import StreamLane
+from shardwise.engine import transfers
+from shardwise.transport.c10d import Transport
+
+checks = Checks(world=2)
+on_four = Checks(world=4)
+
+
+def as_on_nccl():
+    """Gloo has the coalesced collectives and AVG too. Matrices get messages of their own, and vectors are packed."""
+    make = Transport.__init__
+    return mock.patch.multiple(Transport, __init__=lambda self, group, _: make(self, group, "nccl"), pack_below=32)
+
+
+def on_host(tensors):
+    return {name: tensor if tensor is None else _whole(tensor) for name, tensor in tensors.items()}
+
+
+def _whole(tensor):
+    local = tensor.to_local().detach().cpu().clone()
+    if not tensor.placements[-1].is_shard():
+        return local
+    parts = [None] * tensor.device_mesh.size(-1)
+    torch.distributed.all_gather_object(parts, local, group=tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1))
+    return torch.cat(parts)
+
+
+def train(rank, world, step=backprop, build=lambda: Stack(depth=2), tolerance=1e-5, compare=True, **options):
+    """Three steps beside an unsharded model on the host. Returns the host's waits in the last one."""
+    device = recording_device.install()
+    torch.manual_seed(0)
+    plain = build()
+    with as_on_nccl():
+        sharded = shardwise.shard(copy.deepcopy(plain), device=device, **options)
+        optimizers = sgd(plain), sgd(sharded)
+        for index in range(3):
+            for plain.rank in range(world):
+                step(plain, batch(plain.rank, index))
+            average_gradients(plain, world)
+            optimizers[0].step()
+            sharded.rank, x = rank, batch(rank, index).to(device)
+            host_waits.clear()
+            step(sharded, x)
+            optimizers[1].step()
+            waits = list(host_waits)
+            if index < 2:  # the comparison would synchronise, and so hide a race between steps
+                plain.zero_grad()
+                sharded.zero_grad()
+    if compare:
+        assert_same(on_host(grads(sharded)), grads(plain), tolerance)
+        assert_same(on_host(weights(sharded)), weights(plain), tolerance)
+    return waits
+
+
+def found_races():
+    gc.collect()
+    recording_device.synchronize()
+    found = list(races)
+    races.clear()
+    return found
+
+
+def assert_ordered(rank, world, *args, **options):
+    waits = train(rank, world, *args, **options)
+    assert found_races() == []
+    assert len(recording_device.streams_used) >= 2
+    assert options.get("offload") or waits == [], "the host waited for the device in a steady step"
+
+
+@checks
+def a_step_has_no_race_and_no_host_wait(rank, world, _):
+    assert_ordered(rank, world)
+
+
+@checks
+def every_strategy_and_prefetch_is_ordered(rank, world, _):
+    assert_ordered(rank, world, strategy="keep", forward_prefetch=3)
+    assert_ordered(rank, world, strategy="replicate")
+    assert_ordered(rank, world, forward_prefetch=0, backward_prefetch=None)
+    assert_ordered(rank, world, backward_prefetch="post", recompute=True)
+
+
+@checks
+def mixed_precision_is_ordered(rank, world, _):
+    assert_ordered(rank, world, precision=shardwise.Precision(torch.bfloat16), tolerance=3e-2)
+    assert_ordered(rank, world, precision=shardwise.Precision(torch.float16, torch.float16), tolerance=5e-3)
+
+
+@checks
+def offload_waits_for_its_copies(rank, world, _):
+    assert_ordered(rank, world, offload=True)
+    assert_ordered(rank, world, accumulate, offload=True, precision=shardwise.Precision(torch.bfloat16), tolerance=5e-2)
+
+
+def accumulate(model, x):
+    is_sharded = hasattr(model, "_shardwise")
+    with shardwise.no_sync(model) if is_sharded else contextlib.nullcontext():
+        backprop(model, x)
+    first, second = model(2 * x), model(x / 2)
+    first.float().mean().backward()
+    second.float().mean().backward()
+
+
+@checks
+def accumulation_and_several_forwards_are_ordered(rank, world, _):
+    assert_ordered(rank, world, accumulate)
+
+
+def own_layer(model, x):
+    return checkpoint(model.layers[model.rank % 2], x, use_reentrant=True)
+
+
+@checks
+def serving_another_rank_is_ordered(rank, world, _):
+    assert_ordered(rank, world, build=lambda: Stack(route=own_layer), divergent=True)
+
+
+class Trains(Stack):
+    def train_on(self, x):
+        backprop(self, x)
+        backprop(self, 2 * x)
+
+
+@checks
+def a_method_goes_on_after_a_backward_on_the_devices_thread(rank, world, _):
+    assert_ordered(rank, world, lambda model, x: model.train_on(x), lambda: Trains(depth=2))
+
+
+SIDE = recording_device.Stream(name="the model's side stream")
+
+
+def aside(function, *inputs):
+    """Compute on another stream, with the waits that a careful model makes for its own tensors."""
+    if inputs[0].is_cpu:
+        return function(*inputs)
+    SIDE.wait_stream(recording_device.DEFAULT)
+    with recording_device.stream(SIDE):
+        result = function(*inputs)
+    return result
+
+
+def back(result):
+    if not result.is_cpu:
+        recording_device.DEFAULT.wait_stream(SIDE)
+        result.record_stream(recording_device.DEFAULT)
+    return result
+
+
+def evaluate_on_two_streams(model, x):
+    model.route = lambda model, x: model.layers[1](back(aside(model.layers[0], x)))
+    with torch.no_grad():
+        model(x)
+    model.route = lambda model, x: model.layers[1](model.layers[0](x))
+    backprop(model, x)
+
+
+class ScaleAside(torch.autograd.Function):
+    """Its backward asks for a weight on the side stream, as autograd does for an operation that ran there."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight, x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.early = aside(lambda grad: grad * ctx.saved_tensors[0], grad)
+        weight, x = ctx.saved_tensors
+        result = grad * weight, (grad * x).sum(0)
+        back(ctx.early)
+        return result
+
+
+class Scaled(Layer):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(6))
+
+    def forward(self, x):
+        return ScaleAside.apply(super().forward(x), self.scale)
+
+
+@checks
+def a_model_may_compute_on_several_streams(rank, world, _):
+    assert_ordered(rank, world, evaluate_on_two_streams)
+    assert_ordered(rank, world, build=lambda: Stack(Scaled))
+
+
+def fail_once_in_a_gather(model, x):
+    def out_of_memory(pairs, copy_all=transfers._copy_all):
+        copy_all(pairs)
+        raise torch.OutOfMemoryError
+
+    if not x.is_cpu:
+        with pytest.raises(torch.OutOfMemoryError), mock.patch.object(transfers, "_copy_all", out_of_memory):
+            model(x)
+    backprop(model, x)
+
+
+@checks
+def a_launch_that_fails_frees_nothing_in_use(rank, world, _):
+    assert_ordered(rank, world, fail_once_in_a_gather)
+
+
+@on_four
+def hybrid_sharding_is_ordered(rank, world, _):
+    recording_device.install()
+    assert_ordered(rank, world, mesh=init_device_mesh("toy", (2, 2)))
+
+
+@pytest.mark.parametrize("name", checks.names)
+def test_on_two_ranks(name):
+    checks.verify(name, "c10d")
+
+
+@pytest.mark.parametrize("name", on_four.names)
+def test_on_four_ranks(name):
+    on_four.verify(name, "c10d")
+
+
+# ---- each wait is needed, and the device shows it
+
+
+@contextlib.contextmanager
+def starting_at_once(lane):
+    with recording_device.stream(lane._stream):
+        yield
+
+
+def without(name, only=None):
+    """Remove a method of the lanes, for all of them or while a transfer of one kind collects its result."""
+    nothing = mock.patch.object(StreamLane, name, lambda *args: None)
+    if only is None:
+        return nothing
+
+    def result(transfer):
+        with nothing:
+            return transfers.Transfer.result(transfer)
+
+    return mock.patch.object(only, "result", result)
+
+
+def remove_each_wait(rank, world):
+    removals = {
+        "before a launch": (mock.patch.object(StreamLane, "running", starting_at_once), {}),
+        "for a gather": (without("wait", transfers.Gather), {}),
+        "for a reduce": (without("wait", transfers.Reduce), {}),
+        "between streams": (without("lend"), {"build": lambda: Stack(Scaled)}),
+        "for copies to the device": (without("block"), {"offload": True}),
+    }
+    found = {}
+    for name, (removal, options) in removals.items():
+        with removal:
+            train(rank, world, compare=False, **options)
+        found[name] = {race.partition(",")[0] for race in found_races()}
+    with without("block", transfers.Reduce), pytest.raises(AssertionError, match="nan"):
+        train(rank, world, offload=True)
+    return found
+
+
+def test_removing_any_wait_is_noticed():
+    for found in run(remove_each_wait):
+        assert "unordered write: aten::copy_ on a side stream" in found["before a launch"]
+        assert "unordered read: aten::addmm.out on the default stream" in found["for a gather"]
+        assert "unordered free: by the default stream" in found["for a reduce"]
+        assert "unordered read: aten::mul.out on the default stream" in found["between streams"]
+        assert "unordered write: by the host" in found["for copies to the device"]
