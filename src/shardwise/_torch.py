@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -203,9 +204,34 @@ all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None)
 reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def coalesced(group: dist.ProcessGroup) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def coalesced(group: dist.ProcessGroup) -> Iterator[None]:
     """Launch the collectives in the block, all of one kind, as one."""
-    return distributed_c10d._coalescing_manager(group)
+    try:
+        with distributed_c10d._coalescing_manager(group):
+            yield
+    finally:  # after an error, torch would go on collecting the group's collectives and never launch them
+        distributed_c10d._world.pg_coalesce_state.pop(group, None)
+
+
+def private_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A new process group that only its own ranks need to ask for. It connects at its first use if the backend can.
+
+    `new_group(use_local_synchronization=True)` can hang for two reasons. It names the group after a count of groups
+    that need not be the same on all its ranks. And if the default group is bound to a device, NCCL splits that one,
+    which is a collective call of the whole job.
+    """
+    c10d, world = cast(Any, distributed_c10d), cast(Any, dist.group.WORLD)
+    stem = f"shardwise-{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]}-"
+    name = stem + str(sum(taken.startswith(stem) for taken in c10d._world.pg_names.values()))
+    arguments = len(ranks), ranks.index(world.rank()), list(ranks), dist.Backend(backend), c10d._get_default_store()
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(*arguments, name, timeout=timeout, group_desc="shardwise")
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return cast(dist.ProcessGroup, group)
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> str | None:

@@ -308,6 +308,7 @@ class Gate:
 
     def _fail(self, failure: str) -> None:
         try:
+            device.claim(self.device)  # a timer's thread starts on device 0, and would make a context there
             with _torch.outside_user_modes(), torch.no_grad():
                 self.end(failure=failure)
         except RankError:
@@ -413,6 +414,6 @@ def _forget_destroyed_groups() -> None:
 @atexit.register
 def close_gates() -> None:
     for gate in _gates.values():
-        gate.team.close()
+        gate.team.close(gate.in_round)
     _gates.clear()
     _by_mesh.clear()

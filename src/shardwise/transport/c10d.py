@@ -31,7 +31,8 @@ class Transport:
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
-        self.coalesces = self.averages = backend in ("nccl", "xccl")
+        self.coalesces = backend in ("nccl", "xccl")
+        self.averages = backend == "nccl"  # it scales before it sums, where others may sum first and overflow
 
     def map(self, nbytes: int) -> Mapping | None:
         """Memory that all the ranks can read and write, if this transport has any."""

@@ -74,7 +74,8 @@ def grow(store: Store, rank: int, size: int, count: int, seconds: float) -> list
     """Join the ranks in `count` trees of the same shape, with rank 0 at the root."""
     trees = [Tree() for _ in range(count)]
     children = range(FAN_OUT * rank + 1, min(FAN_OUT * (rank + 1) + 1, size))
-    store.set(f"shardwise/host/{rank}", host_identity())
+    if rank:
+        store.set(f"shardwise/host/{rank}", host_identity())
     if children:
         remote = any(store.get(f"shardwise/host/{child}").decode() != host_identity() for child in children)
         with _listen(remote) as listener:
@@ -82,6 +83,8 @@ def grow(store: Store, rank: int, size: int, count: int, seconds: float) -> list
             door = {"hosts": _own_addresses() if remote else ["127.0.0.1"], "port": listener.getsockname()[1]}
             store.set(f"shardwise/door/{rank}", json.dumps(door | {"secret": secret}))
             _admit(listener, secret.encode(), trees, len(children), time.monotonic() + seconds)
+        for key in (f"door/{rank}", *(f"host/{child}" for child in children)):
+            store.delete_key(f"shardwise/{key}")  # a launcher's store may outlive a restart of the ranks
     if rank:
         parent = (rank - 1) // FAN_OUT
         door = json.loads(store.get(f"shardwise/door/{parent}"))

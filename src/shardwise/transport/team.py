@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import marshal
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -50,9 +52,7 @@ class Team:
         if ranks not in self._groups:
             # The watch raises at the timeout, and knows more than the backend does, so the backend's comes later.
             timeout = self._timeout + timedelta(seconds=30)
-            group = dist.new_group(list(ranks), timeout, self.backend, use_local_synchronization=True)
-            assert isinstance(group, dist.ProcessGroup)
-            self._groups[ranks] = group
+            self._groups[ranks] = _torch.private_group(ranks, self.backend, timeout)
         return self._groups[ranks]
 
     def exchange(self, value: V, what: str, bits: int = 0) -> tuple[dict[V, int], int]:
@@ -87,22 +87,27 @@ class Team:
         return values, bits
 
     def share(self, value: Any, what: str) -> list[Any]:
-        """Every rank's value, by rank. Values are built of None, numbers, strings, bytes and plain containers."""
+        """Every rank's value, by rank. Values are built of None, numbers, strings, bytes and plain containers.
+
+        Ranks that gave equal values share one object in the result.
+        """
         return self.by_rank(self.exchange(marshal.dumps(value, 2), what)[0].items())
 
     def by_rank(self, answers: Iterable[tuple[bytes, int]]) -> list[Any]:
         values = [None] * self.size
         for data, members in answers:
-            while members:
-                values[(members & -members).bit_length() - 1] = marshal.loads(data)
-                members &= members - 1
+            value, first = marshal.loads(data), _lowest(members)
+            for rank, digit in enumerate(reversed(f"{members >> first:b}"), first):
+                if digit == "1":
+                    values[rank] = value
         return values
 
     def name(self, members: int) -> str:
         return name_ranks(members, self.ranks)
 
-    def close(self) -> None:
-        self.watch.close()
+    def close(self, mid_pass: bool = False) -> None:
+        # The other ranks' devices may be running collectives that this rank will now never join.
+        self.watch.close(fault=mid_pass and self.device.type != "cpu")
         for link in self._tree.links:
             link.close()
 
@@ -111,5 +116,13 @@ class Team:
             link.close()
         for abort in self.on_abort:
             abort()
-        for group in list(self._groups.values()):
-            _torch.abort_group(group, self.backend)
+        # All at once: NCCL's abort waits for the whole device, which another group's kernel may be holding.
+        first, *others = self._groups.values()
+        for group in others:
+            with contextlib.suppress(RuntimeError):  # some versions of Python start no thread once it is exiting
+                threading.Thread(target=_torch.abort_group, args=(group, self.backend), name="shardwise-abort").start()
+        _torch.abort_group(first, self.backend)
+
+
+def _lowest(members: int) -> int:
+    return (members & -members).bit_length() - 1

@@ -78,12 +78,13 @@ class Watch:
         """End the job's communication, with this reason on every rank."""
         self._decide(_FAULT, reason)
 
-    def close(self) -> None:
+    def close(self, fault: bool = False) -> None:
+        """Say goodbye. With `fault`, the others abort their collectives even if they do not seem to be waiting."""
         if os.getpid() != self._pid or self._closed:
             return
         self._closed = True
         self._decide(
-            _LEFT,
+            _FAULT if fault and not self._verdict else _LEFT,
             f"The job cannot go on: rank {self._ranks[self._rank]} has exited, and this rank still needs it. "
             "Its log says why if it failed. If it only ran out of data, give every rank the same number of steps.",
         )
@@ -91,6 +92,9 @@ class Watch:
             link.close()
         if self._thread.is_alive():
             self._thread.join(2 * TICK)
+        if fault and not self._aborted:  # or destroying the process groups would wait for collectives that cannot end
+            self._aborted = True
+            self._abort()
 
     def _run(self) -> None:
         with selectors.DefaultSelector() as selector:

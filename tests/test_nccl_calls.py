@@ -1,0 +1,165 @@
+"""What the engine asks of NCCL, asked of real Gloo groups, which offer the same calls."""
+
+import os
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise
+import toy_device
+from harness import outcomes
+from parity import Checks, Stack, batch, pair, train_both
+from shardwise import _torch, device
+from shardwise.engine.gate import close_gates, gate_for
+from shardwise.transport.c10d import Transport
+from shardwise.transport.team import Team
+
+checks = Checks(world=3)
+
+
+def values(rank, length, dtype=torch.float32):
+    return torch.randint(100, (length,), generator=torch.Generator().manual_seed(rank + length)).to(dtype)
+
+
+def launches(work):
+    with torch.profiler.profile() as profile:
+        work()()
+    return [event.name.removeprefix("c10d::") for event in profile.events() if event.name.startswith("c10d::")]
+
+
+@checks
+def a_gather_of_any_dtypes_is_one_launch_in_place(rank, world, _):
+    dtypes = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int16, torch.bool, torch.complex64]
+    wholes = [torch.cat([values(r, 5 + i, dtype) for r in range(world)]) for i, dtype in enumerate(dtypes)]
+    buffers = [torch.zeros_like(whole) for whole in wholes]
+    for buffer, whole in zip(buffers, wholes, strict=True):
+        buffer.chunk(world)[rank].copy_(whole.chunk(world)[rank])
+    transport = Transport(dist.group.WORLD, "nccl")
+    assert launches(lambda: transport.all_gather(buffers)) == ["allgather_into_tensor_coalesced_"]
+    for buffer, whole in zip(buffers, wholes, strict=True):
+        assert torch.equal(buffer.view(torch.uint8), whole.view(torch.uint8))
+
+
+@checks
+def a_reduce_is_one_launch_a_dtype_and_leaves_its_sources_alone(rank, world, _):
+    shapes = [(12, torch.float32), (10, torch.float32), (6, torch.float64), (1, torch.float64)]
+    for backend, scale in [("nccl", 1 / world), ("nccl", 0.125), ("xccl", 1 / world)]:
+        sources = [values(rank, *shape) for shape in shapes]
+        chunks = [source.new_empty(-(-len(source) // world)) for source in sources]
+        transport = Transport(dist.group.WORLD, backend)
+        made = launches(lambda: transport.reduce_scatter(sources, chunks, scale))  # noqa: B023
+        assert made == ["reduce_scatter_tensor_coalesced_"] * 2
+        for shape, source, chunk in zip(shapes, sources, chunks, strict=True):
+            own = (scale * sum(values(r, *shape) for r in range(world)))[rank * len(chunk) :][: len(chunk)]
+            torch.testing.assert_close(chunk[: len(own)], own)
+            assert torch.equal(source, values(rank, *shape))
+
+
+@checks
+def half_precision_does_not_overflow_without_an_averaging_backend(rank, world, _):
+    chunk = torch.empty(2, dtype=torch.float16)
+    Transport(dist.group.WORLD, "xccl").reduce_scatter([chunk.new_full((2 * world,), 60000)], [chunk], 1 / world)()
+    torch.testing.assert_close(chunk, torch.full_like(chunk, 60000))
+
+
+@checks
+def an_all_reduce_is_one_launch(rank, world, _):
+    tensors = [values(rank, length) for length in (3, 4)]
+    assert launches(lambda: Transport(dist.group.WORLD, "nccl").all_reduce(tensors)) == ["allreduce_coalesced_"]
+    assert all(torch.equal(one, sum(values(r, len(one)) for r in range(world))) for one in tensors)
+
+
+@checks
+def an_interrupted_launch_does_not_swallow_later_collectives(rank, world, _):
+    with pytest.raises(KeyboardInterrupt), _torch.coalesced(dist.group.WORLD):
+        dist.all_reduce(torch.ones(1))
+        raise KeyboardInterrupt
+    dist.all_reduce(total := torch.ones(1))
+    assert total == world
+
+
+@checks
+def ranks_that_are_in_different_numbers_of_groups_can_shard(rank, world, _):
+    dist.new_group([0])
+    train_both(*pair(Stack), rank, world, steps=1)
+
+
+@checks
+def the_engines_groups_are_not_split_off_a_bound_default_group(rank, world, _):
+    make, seen = dist.distributed_c10d._new_process_group_helper, []
+
+    def spy(*args, **kwargs):
+        seen.append((dist.group.WORLD.bound_device_id, kwargs.get("device_id")))
+        return make(*args, **kwargs)
+
+    dist.group.WORLD.bound_device_id = torch.device("cuda:1")
+    with mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", spy):
+        Team((rank,), torch.device("cpu"))
+    after, dist.group.WORLD.bound_device_id = dist.group.WORLD.bound_device_id, None
+    assert seen == [(None, None)] and after == torch.device("cuda:1")
+
+
+@checks
+def all_groups_are_aborted_at_once(rank, world, _):
+    team = Team((0, 1, 2), torch.device("cpu"))
+    team.subgroup((rank,))
+    both = threading.Barrier(3, timeout=20)  # as with NCCL, neither abort ends before the other has begun
+    with mock.patch.object(_torch, "abort_group", lambda *_: both.wait()):
+        dist.barrier()
+        team.watch.fail("a test")
+        both.wait()
+
+
+@checks
+def a_rank_takes_the_device_that_the_user_chose_or_else_its_own(rank, world, _):
+    def claimed(asked="cuda", current=0, count=8, bound=None):
+        gpus = mock.Mock(current_device=lambda: current, device_count=lambda: count)
+        dist.group.WORLD.bound_device_id = bound and torch.device(bound)
+        try:
+            with (
+                mock.patch.object(torch, "get_device_module", lambda _: gpus),
+                mock.patch.dict(os.environ, LOCAL_RANK="3"),
+            ):
+                index = device.claim(torch.device(asked)).index
+        finally:
+            dist.group.WORLD.bound_device_id = None
+        gpus.set_device.assert_called_once_with(index)
+        return index
+
+    assert [claimed(), claimed("cuda:5"), claimed(current=6), claimed(bound="cuda:0"), claimed(count=1)] == [
+        3,
+        5,
+        6,
+        0,
+        0,
+    ]
+    with pytest.raises(shardwise.ShardingError, match="Local rank 3 has no device"):
+        claimed(count=2)
+
+
+@pytest.mark.parametrize("name", checks.names)
+def test_on_three_ranks(name):
+    checks.verify(name, "c10d")
+
+
+def exit_in_a_forward(rank, world):
+    def route(model, x):
+        if rank == 1:
+            close_gates()  # as the interpreter does on its way out
+            os._exit(1)
+        assert aborted.wait(20)  # a GPU rank waits like this in `.item()`, unseen by the engine
+        return x
+
+    toy = toy_device.install()
+    model = shardwise.shard(Stack(route=route), device=toy)
+    aborted = threading.Event()
+    gate_for(model.parameters()).team.on_abort.append(aborted.set)
+    model(batch(rank).to(toy))
+
+
+def test_a_rank_that_exits_in_a_pass_frees_the_others_devices():
+    survivor, _ = outcomes(exit_in_a_forward, seconds=40)
+    assert isinstance(survivor.error, shardwise.RankError) and "rank 1 has exited" in str(survivor.error)
