@@ -21,6 +21,7 @@ def python_reference() -> Iterator[Text]:
 class ByteRecipe:
     lr = 4e-3
     batch_size = 16
+    end_token: int | None = None
 
     def __init__(self, seq_len: int | None) -> None:
         self.seq_len = seq_len or 96

@@ -43,13 +43,14 @@ class PretrainedRecipe:
         if self.seq_len > limit:
             raise UsageError(f"--seq-len {seq_len} is more than the {limit} positions of {name}. Lower it.")
         self.sample_length = min(self.sample_length, self.seq_len // 2)
+        self.end_token: int | None = self.tokenizer.eos_token_id
         self._starts_document = True
 
     def encode(self, record: Record) -> list[int]:
         if isinstance(record, Conversation):
             return self._encode_conversation(record)
         tokens = self._tokenize(record.text, add_special_tokens=self._starts_document)
-        end = self.tokenizer.eos_token_id
+        end = self.end_token
         if end is not None and tokens[-1:] == [end]:
             tokens.pop()  # some tokenizers add it themselves
         self._starts_document = record.ends_document

@@ -13,6 +13,7 @@ class Recipe(Protocol):
     lr: float  # the default learning rate
     batch_size: int  # the default number of rows in a forward
     sample_length: int  # tokens of text to show at the end
+    end_token: int | None  # closes a document or an answer
 
     def encode(self, record: Record) -> list[int]:
         """A record's tokens, with the complement (`~token`) of each one that is not to be learned."""

@@ -1,5 +1,6 @@
 """A step, an evaluation and a sample: ordinary PyTorch on a sharded model."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -58,12 +59,13 @@ class Trainer:
         """Continue a prompt from the data. Every rank runs every forward, since each holds a part of the weights."""
         self.model.eval()
         generator = torch.Generator().manual_seed(0)
-        tokens = self.corpus.prompt()
+        prompt = self.corpus.prompt()
+        drawn: list[int] = []
         for _ in range(self.recipe.sample_length):
-            window = torch.tensor([tokens[-self.recipe.seq_len :]], device=self.device)
+            window = torch.tensor([(prompt + drawn)[-self.recipe.seq_len :]], device=self.device)
             logits = self.recipe.logits(self.model, window)[0, -1].float().cpu()
-            tokens.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
-        return self.recipe.decode(tokens)
+            drawn.append(int(torch.multinomial((logits / 0.6).softmax(0), 1, generator=generator)))
+        return self.recipe.decode([*prompt, *itertools.takewhile(lambda token: token != self.recipe.end_token, drawn)])
 
     def memory(self) -> tuple[float, float]:
         """Bytes of weights, gradients and optimizer state: on the fullest rank, and if nothing were sharded."""
