@@ -14,6 +14,8 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +25,7 @@ from torch.testing import assert_close
 from fsdp_support import OURS, TORCH, Net, assert_same_weights, composed, loss_of, train, wholes, wrapped
 from harness import run
 from placed import whole
+from shardwise.fsdp import DataParallelMeshDims, ShardingStrategy
 
 
 def first_script(package, options, dtype, rank, strategy):
@@ -163,7 +166,8 @@ def from_rank_zero(rank, world):
             model = wrapped(model)
         optimizer = adam(model)
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options)
+        set_model_state_dict(model, weights, options=options)
+        set_optimizer_state_dict(model, optimizer, state, options=options)
         assert_same_weights(train(model, optimizer, [rank], [2]), plain)
 
 
@@ -172,8 +176,6 @@ def test_torchs_helpers_gather_to_rank_zero_and_broadcast_from_it():
 
 
 def hybrids(rank, world):
-    from shardwise.fsdp import DataParallelMeshDims, ShardingStrategy
-
     plain = Net()
     train(plain, adam(plain), range(world))
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))

@@ -146,8 +146,15 @@ def older_methods(rank, world):
     assert_close(full["state"], before["state"], rtol=0, atol=0)
 
 
+def from_an_unsharded_run(rank, world):
+    (plain, reference), (model, optimizer) = started(range(world)), started([rank], sharded, seed=1, steps=[0])
+    model.load_state_dict(plain.state_dict())
+    optimizer.load_state_dict(restored(stored(reference.state_dict())))
+    assert_same_weights(train(model, optimizer, [rank], [2]), train(plain, reference, range(world), [2]))
+
+
 def test_full_sharded_and_local_state_dicts_round_trip_with_the_optimizers_state():
-    run(each, every_type, older_methods, world=3)
+    run(each, every_type, older_methods, from_an_unsharded_run, world=3)
 
 
 def mistakes(rank, world):

@@ -14,7 +14,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from shardwise.engine.pieces import local
+from shardwise import _torch
 from shardwise.errors import ShardingError
 
 
@@ -86,6 +86,11 @@ def _by_holder(grid: Grid) -> dict[int, list[Box]]:
     return boxes
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's piece, sharing its memory."""
+    return (_torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def held(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     """The boxes of `tensor` that this rank holds, each with a view of its memory."""
     mine = local(tensor)
@@ -106,6 +111,17 @@ def held(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     offsets = [[0, *itertools.accumulate(map(len, along[:-1]))] for along in runs]
     boxes = zip(map(_box, itertools.product(*runs)), itertools.product(*offsets), strict=True)
     return {box: Box(offset, box.shape).of(mine) for box, offset in boxes}
+
+
+def index_at(tensor: DTensor, coordinate: Sequence[int]) -> tuple[slice, ...]:
+    """The index into the whole tensor of what the rank at `coordinate` holds, which must be one box."""
+    runs = _runs(tensor.shape, tensor.placements, tensor.device_mesh.shape, coordinate)
+    if any(a.stop != b.start for along in runs for a, b in itertools.pairwise(along)):
+        raise ShardingError(
+            f"A DTensor of shape {tuple(tensor.shape)} placed as {tensor.placements} gives a rank several separate "
+            "blocks. Choose a mesh whose sizes divide that shape."
+        )
+    return tuple(slice(along[0].start, along[-1].stop) if along else slice(0, 0) for along in runs)
 
 
 def grid_of(tensor: DTensor, ranks: Sequence[int], turn: int = 0) -> Grid:

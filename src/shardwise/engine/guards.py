@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from shardwise import _torch
 from shardwise.engine import gradients
 from shardwise.engine.passes import gate_of_unit, passes
+from shardwise.engine.state import fit_loaded_state
 from shardwise.engine.survey import successor
 from shardwise.engine.unit import Slot, slot_of
 from shardwise.errors import ShardingError
@@ -42,6 +43,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not units:
         return
     passes.recall()
+    fit_loaded_state(optimizer)
     if any(gate_of_unit(unit).joined for unit in {unit.grid: unit for unit in units}.values()):
         raise ShardingError(
             "An optimizer step inside `with shardwise.join(model):` cannot be right: a rank that has left would not "

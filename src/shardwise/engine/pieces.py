@@ -10,14 +10,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
+from shardwise.engine.boxes import index_at
+from shardwise.engine.boxes import local as local
 from shardwise.engine.gate import Gate
 from shardwise.errors import ShardingError
 
@@ -27,11 +28,6 @@ _ALIGNMENT = 16  # of each tensor within a message; enough for any dtype
 Parcel = tuple[int, Tensor]  # a peer's rank in the gate, and what goes to it or where what it sends goes
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's piece, sharing its memory."""
-    return (_torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def piece_count(tensor: Tensor) -> int:
     """How many pieces make one copy."""
     return math.prod(tensor.device_mesh.size(axis) for axis in _cuts(tensor)) if isinstance(tensor, DTensor) else 1
@@ -39,29 +35,16 @@ def piece_count(tensor: Tensor) -> int:
 
 def box(tensor: Tensor, coordinate: Sequence[int] | None = None) -> tuple[slice, ...]:
     """The index into the whole tensor of the piece at this place in the mesh; by default, of this rank's."""
-    spans = [range(size) for size in tensor.shape]
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        coordinate = coordinate or mesh.get_coordinate()
-        assert coordinate is not None
-        for axis, dim in _cuts(tensor).items():
-            step = -(-len(spans[dim]) // mesh.size(axis))  # as torch.chunk does
-            spans[dim] = spans[dim][coordinate[axis] * step : (coordinate[axis] + 1) * step]
-    return tuple(slice(span.start, span.stop) for span in spans)
+    if not isinstance(tensor, DTensor):
+        return ()
+    return index_at(tensor, coordinate or tensor.device_mesh.get_coordinate() or ())
 
 
-def _cuts(tensor: DTensor) -> dict[int, int]:
-    """The tensor dimension that each mesh axis cuts, in the order of cutting."""
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            continue
-        if placement.is_partial():
-            raise ShardingError(f"A tensor with placements {tensor.placements} is not reduced yet. Redistribute it.")
-        # A strided placement cuts what the later axes (tensor parallelism) have left.
-        (first if type(placement) is Shard else last)[axis] = cast(Shard, placement).dim
-    return first | dict(reversed(last.items()))
+def _cuts(tensor: DTensor) -> tuple[int, ...]:
+    """The axes of the mesh along which ranks hold different pieces."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ShardingError(f"A tensor with placements {tensor.placements} is not reduced yet. Redistribute it.")
+    return tuple(axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate())
 
 
 def placed_like(model: DTensor, piece: Tensor) -> DTensor:
@@ -93,7 +76,7 @@ class Router:
         self._known: dict[object, Holders] = {}
 
     def holders(self, tensor: Tensor) -> Holders:
-        key = (tensor.device_mesh, tuple(sorted(_cuts(tensor)))) if isinstance(tensor, DTensor) else None
+        key = (tensor.device_mesh, _cuts(tensor)) if isinstance(tensor, DTensor) else None
         if key not in self._known:
             copies, coordinates = self._survey(tensor)
             copy_of = {rank: copy for copy, ranks in enumerate(copies) for rank in ranks}
@@ -103,7 +86,7 @@ class Router:
     def _survey(self, tensor: Tensor) -> tuple[list[list[int]], list[tuple[int, ...]]]:
         if not isinstance(tensor, DTensor):
             return [[rank] for rank in range(self.gate.size)], [()]
-        mesh, cuts = tensor.device_mesh, sorted(_cuts(tensor))
+        mesh, cuts = tensor.device_mesh, list(_cuts(tensor))
         coordinates = list(itertools.product(*(range(n if axis in cuts else 1) for axis, n in enumerate(mesh.shape))))
         order = [axis for axis in range(mesh.ndim) if axis not in cuts] + cuts
         rows: list[list[int]] = mesh.mesh.permute(order).reshape(-1, len(coordinates)).tolist()

@@ -6,12 +6,14 @@ All the work is in hooks on the modules that hold the parameters, so both calls 
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.device import CPU
@@ -21,6 +23,9 @@ from shardwise.engine.pieces import Router, box, local, placed_like
 from shardwise.errors import ShardingError
 
 Tree = TypeVar("Tree")
+
+COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # torch's optimizers' state that is one number a parameter
+_fitted: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()  # loading makes a new `state`
 
 
 def add_state_dict_hooks(module: nn.Module) -> None:
@@ -89,6 +94,25 @@ def _own_chunk(chunks: dict[tuple[int, ...], Tensor], param: DTensor, dtype: tor
             "Load through torch.distributed.checkpoint, into what get_state_dict gives."
         )
     return piece.detach()
+
+
+def fit_loaded_state(optimizer: Optimizer) -> None:
+    """Mend, once after each `load_state_dict`, what one of torch's optimizers was given from another kind of run.
+
+    An unsharded run's tensors are whole. FSDP1 gives all the parameters of a unit one tensor for their count of
+    steps, which would then go up once for each of them.
+    """
+    if _fitted.get(optimizer) is optimizer.state or not type(optimizer).__module__.startswith("torch.optim."):
+        return
+    for param, entry in optimizer.state.items():
+        for name, value in entry.items() if isinstance(entry, dict) else ():
+            if not isinstance(value, Tensor) or isinstance(value, DTensor):
+                continue
+            if name in COUNTERS:
+                entry[name] = value.clone()
+            elif isinstance(param, DTensor) and value.shape == param.shape:
+                entry[name] = fit(value, param, name)
+    _fitted[optimizer] = optimizer.state
 
 
 def on_host(tensor: Tensor) -> Tensor:

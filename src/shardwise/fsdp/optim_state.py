@@ -228,7 +228,7 @@ def _sharded_entries(saved: StateDict, params: dict[Any, Tensor]) -> list[tuple[
     entries = [(key, name, value) for key in params for name, value in saved["state"].get(key, {}).items()]
     tensors = [(key, name, value) for key, name, value in entries if isinstance(value, Tensor)]
     # For a 0-dim parameter, only the other parameters tell a counter from a tensor of its shape.
-    counters = {"step"} | {name for key, name, value in tensors if params[key].ndim and not len(value.shape)}
+    counters = state.COUNTERS | {name for key, name, value in tensors if params[key].ndim and not len(value.shape)}
     return [
         (key, name, param)
         for key, name, _ in tensors
