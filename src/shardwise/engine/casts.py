@@ -13,8 +13,9 @@ from torch import Tensor
 class Cast:
     """Lists, dicts and dataclasses are changed in place, so that a module can still append to its caller's cache."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype | None, device: torch.device | None = None) -> None:
         self._dtype = dtype
+        self._device = device  # for tensors of every dtype
         self._done: dict[int, tuple[Any, Any]] = {}  # attention checks `query is key`, and containers may be cyclic
         self._undo: list[Callable[[], None]] = []
 
@@ -31,7 +32,7 @@ class Cast:
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(self._dtype) if value.is_floating_point() and value.itemsize > 1 else value
+            return value.to(self._device, self._dtype if value.is_floating_point() and value.itemsize > 1 else None)
         if isinstance(value, tuple):
             items = [self(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):

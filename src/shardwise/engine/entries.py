@@ -263,13 +263,15 @@ class _Forward(_Frame):
             self._calls += (call,)
         self._undo = self._region.fill(weights)
         precision = site.settings.precision
-        if precision.compute is None:
+        dtype = None
+        if precision.compute is not None:
+            # An inner module converts only if it is called from outside its unit, and then in recomputation too.
+            site.casts_inputs |= site.is_boundary or not _torch.in_backward()
+            dtype = site.exempt_dtype or (precision.compute if precision.inputs and site.casts_inputs else None)
+        moves = site.moves_inputs and passes.forwards == 1 and not _torch.in_backward()
+        if dtype is None and not moves:
             return args, kwargs
-        # An inner module converts only if it is called from outside its unit, and then in recomputation too.
-        site.casts_inputs |= site.is_boundary or not _torch.in_backward()
-        if site.exempt_dtype is None and not (precision.inputs and site.casts_inputs):
-            return args, kwargs
-        self._cast = Cast(site.exempt_dtype or precision.compute)
+        self._cast = Cast(dtype, site.grid.device if moves else None)
         return self._cast((args, dict(kwargs)))  # type: ignore[no-any-return]
 
     @_torch.never_compiled

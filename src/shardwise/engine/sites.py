@@ -102,6 +102,7 @@ class Site:
         self.recompute = False
         self.exempt_dtype: torch.dtype | None = None  # set where a module is exempt from mixed precision
         self.casts_inputs = False
+        self.moves_inputs = False  # to the device, when its forward is the outermost
         self.ignored: set[str] = set()
         self.own_methods: dict[str, Callable[..., Any]] = {}  # those that were set on the instance
         self.shadowed: set[str] = set()

@@ -20,6 +20,7 @@ from shardwise.device import CPU
 from shardwise.engine.gate import gate_for
 from shardwise.engine.passes import passes
 from shardwise.engine.pieces import Router, box, local, placed_like
+from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
 
 Tree = TypeVar("Tree")
@@ -65,8 +66,10 @@ def fit(value: Tensor, param: DTensor, name: str) -> DTensor:
     else:
         piece = value.detach()[wanted]
     device = local(param).device
-    if device.type == "meta" or piece.is_meta:
-        device = piece.device  # it is being assigned, and the engine moves it to where it belongs
+    if piece.is_meta:
+        device = piece.device
+    elif param.is_meta and (slot := slot_of(param)):  # it is being assigned
+        device = CPU if slot.unit.settings.offload else slot.unit.grid.device
     return placed_like(param, piece.to(device, copy=True, memory_format=torch.contiguous_format))
 
 
