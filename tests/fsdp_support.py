@@ -27,12 +27,12 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, outputs=1):
         super().__init__()
         torch.manual_seed(seed)
         self.stem = nn.Linear(5, 6)
         self.blocks = nn.ModuleList(Block() for _ in range(3))
-        self.head = nn.Linear(6, 1)
+        self.head = nn.Linear(6, outputs)
 
     def forward(self, x):
         x = self.stem(x)

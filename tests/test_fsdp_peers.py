@@ -86,10 +86,10 @@ def adam(model):
 
 def passes_between(rank, world, shard, folder):
     warnings.simplefilter("ignore")
-    plain = Net()
+    plain = Net(outputs=2)  # torch's FSDP1 cannot load even its own checkpoints where a rank has no rows
     train(plain, adam(plain), range(world), range(3))
     for index, (writer, reader) in enumerate([(TORCH, OURS), (OURS, TORCH)]):
-        model = shard(Net(), writer)
+        model = shard(Net(outputs=2), writer)
         optimizer = adam(model)
         train(model, optimizer, [rank])
         saved = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
@@ -99,7 +99,7 @@ def passes_between(rank, world, shard, folder):
         in_memory = get_state_dict(model, optimizer, options=full)
 
         for from_disk in (True, False):
-            model = shard(Net(seed=1), reader)
+            model = shard(Net(seed=1, outputs=2), reader)
             optimizer = adam(model)
             weights, state = get_state_dict(model, optimizer) if from_disk else in_memory
             if from_disk:

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
+import toy_device
 from fsdp_support import (
     Net,
     assert_same_gradients,
@@ -29,6 +30,7 @@ from shardwise.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
     MixedPrecisionPolicy,
+    OffloadPolicy,
     fully_shard,
     register_fsdp_forward_method,
     share_comm_ctx,
@@ -72,9 +74,32 @@ def ignored_for_one_call(rank, world):
     loss_of(model, 0, rank).backward()
     assert_close(whole(model.blocks[0].up.bias.grad), with_mean_gradients(Net(), world).blocks[0].up.bias.grad)
 
+    model = Net()
+    fully_shard(model, ignored_params=set(model.blocks[1].parameters()))
+    fully_shard(model.blocks[1], mp_policy=MixedPrecisionPolicy(output_dtype=torch.float64))
+    assert model.blocks[1](torch.ones(6)).dtype == torch.float64
+
 
 def test_modules_lists_meta_models_and_ignored_parameters_shard_as_in_torch():
     run(each, in_place, from_meta, ignored_for_one_call)
+
+
+def on_another_device(rank, world):
+    toy = toy_device.install()
+    for policy, place in [(OffloadPolicy(), toy), (CPUOffloadPolicy(), torch.device("cpu"))]:
+        with torch.device("meta"):
+            model = Net()
+        composed(model, mesh=init_device_mesh("toy", (world,)), offload_policy=policy)
+        saved = Net().state_dict()
+        model.load_state_dict({key: v.to(toy) if "gain" in key else v for key, v in saved.items()}, assign=True)
+        train(model, sgd(model), [rank])  # the inputs are on the host
+        rows = model.stem.weight.to_local()
+        assert rows.device == place
+        assert_close(rows.cpu(), trained(world).stem.weight.chunk(world)[rank])
+
+
+def test_weights_are_assigned_and_inputs_moved_to_a_privateuse1_device_with_and_without_offload():
+    run(on_another_device)
 
 
 def unsharded(rank, world):

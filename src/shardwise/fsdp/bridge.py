@@ -41,12 +41,17 @@ def shard_unit(
         raise ShardingError(
             f"This {type(module).__name__} is already sharded. Shard each module once, inner ones first."
         )
-    if site and any(slot.unit.settings is site.settings for m in module.modules() for slot in _slots(m)):
+    outer = site and site.settings
+    if site and any(slot.unit.settings is outer for m in module.modules() for slot in _slots(m)):
         raise ShardingError(
             f"{site.name or type(module).__name__} is inside a module that is already sharded. Shard inner ones first."
         )
     with gate.together("shard"):
         prepare()
+        for inner in filter(None, map(site_of, module.modules())) if site else ():
+            if inner.settings is outer:  # an earlier call, further out, ignored this module
+                inner.settings = settings
+                inner.ignored.clear()
         # Ranks keep their own buffers unless asked, as in torch: a buffer may be this rank's on purpose.
         survey = Survey(module, (), {*ignored, *(() if share_buffers else module.buffers())}, settings.precision)
         survey.untouched = set(ignored)
@@ -56,9 +61,11 @@ def shard_unit(
         survey.check()
         grid = grid_for(gate, mesh, hybrid=hybrid, split=split, share_memory=transport == "auto")
         install(gate, survey, grid, settings)
-    if settings.divergent:  # it is a property of the whole program, so the outermost call can say it for all
-        for inner in filter(None, map(site_of, module.modules())):
-            inner.settings.divergent = True
+    for inner in filter(None, map(site_of, module.modules())):
+        inner.settings.divergent |= settings.divergent  # it concerns the whole program, so one call can say it for all
+        if inner.settings is settings:
+            inner.grid = grid
+    site_at(module).moves_inputs = gate.device.type != "cpu"
     return site_at(module)
 
 

@@ -211,10 +211,6 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped module. The outermost instance first moves the inputs to the compute device."""
-        device = self.compute_device
-        inputs = _torch.tree_leaves((args, kwargs)) if self._is_root and device.type != "cpu" else ()
-        if any(isinstance(x, Tensor) and x.device != device for x in inputs):
-            args, kwargs = _torch.tree_map_only(Tensor, lambda x: x.to(device), (args, kwargs))
         return self._fsdp_wrapped_module(*args, **kwargs)
 
     def check_is_root(self) -> bool:

@@ -183,7 +183,9 @@ def _as_chosen(wrapper: Transparent, entries: dict[str, Any]) -> dict[str, Any]:
         return entries | {key: state.on_host(value) for key, value in tensors.items() if config.offload_to_cpu}
     only = 0 if getattr(config, "rank0_only", False) else None
     entries |= state.whole(tensors, "a full state dict", only=only, to_host=config.offload_to_cpu)
-    return entries if only is None or wrapper._site.grid.team.rank == only else {}
+    # With tensor parallelism, each of its ranks has a team with a rank 0.
+    is_first = wrapper._site.grid.team.rank == 0 and all(entries[key] is not None for key in tensors)
+    return entries if only is None or is_first else {}
 
 
 def _before_load(wrapper: Transparent, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
