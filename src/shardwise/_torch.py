@@ -18,10 +18,12 @@ from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.amp.grad_scaler import OptState
 from torch.distributed import distributed_c10d
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _python_dispatch, _pytree
 
@@ -382,3 +384,29 @@ def become(tensor: Tensor, other: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(tensor, name):
             setattr(tensor, name, hooks)  # which tells autograd of them again
+
+
+# ---- tensor parallelism
+
+
+def strided_rows(earlier_cuts: int) -> Placement:
+    """`Shard(0)` of each of the pieces into which later dimensions of the mesh have cut the rows."""
+    return _StridedShard(0, split_factor=earlier_cuts)
+
+
+def can_join(outer: DeviceMesh, inner: DeviceMesh) -> bool:
+    """Whether the two are different named dimensions of one mesh."""
+    if not (outer.mesh_dim_names and inner.mesh_dim_names) or {*outer.mesh_dim_names} & {*inner.mesh_dim_names}:
+        return False
+    shared = set(outer.mesh.flatten().tolist()) & set(inner.mesh.flatten().tolist())
+    return len(shared) == 1 and outer._flatten_rank_map == inner._flatten_rank_map
+
+
+def joined_mesh(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    """The mesh with the dimensions of both. It makes no process group."""
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain result of one of DTensor's collectives, which may still be in flight."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

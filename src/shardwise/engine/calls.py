@@ -16,7 +16,7 @@ class Call:
 
     def __init__(self, unit: Unit, values: list[Tensor]) -> None:
         self.unit = unit
-        self.values = values  # outside autograd
+        self.values = values = _wrapped(unit, values)  # outside autograd
         self.stream = unit.grid.gather_lane.current()  # on which they are ready
         self.pins = 0  # the running modules, and `gathered` blocks, that use it
         self.writable = False
@@ -37,7 +37,9 @@ class Call:
         self.weights = []
         for slot, value in zip(unit.slots, values, strict=True):
             weight = tracked[slot] if slot in tracked else value.detach()
-            if not self.writable:
+            if slot.piece:
+                weight.__class__ = slot.piece.weight_class(not self.writable and _autocast_will_copy(slot))
+            elif not self.writable:
                 weight.__class__ = FrozenUnderAutocast if slot not in tracked and _autocast_will_copy(slot) else Whole
             if slot.attributes:
                 vars(weight).update(slot.attributes)
@@ -54,6 +56,13 @@ class Call:
         if self.unit.mapping:
             self.unit.mapping.discard_stray_writes()
         refuse_write(written.name)
+
+
+def _wrapped(unit: Unit, values: list[Tensor]) -> list[Tensor]:
+    if not unit.has_pieces:
+        return values
+    with _torch.outside_user_modes():
+        return [slot.piece.wrap(value) if slot.piece else value for slot, value in zip(unit.slots, values, strict=True)]
 
 
 def _autocast_will_copy(slot: Slot) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwise import _torch
 from shardwise.engine.calls import Call
 from shardwise.engine.passes import Loan, gate_of_unit, passes
+from shardwise.engine.pieces import local
 from shardwise.engine.sites import Region
 from shardwise.engine.status import GATHERED, Activity
 from shardwise.engine.unit import Unit
@@ -160,4 +161,4 @@ def _as_gathered(name: str, weight: Tensor, value: Tensor) -> Tensor:
     """The user may have assigned to `weight.data`."""
     if weight.shape != value.shape:
         raise ShardingError(f"{name} was given the shape {list(weight.shape)}. Change shapes before sharding.")
-    return weight.detach().to(value.device, value.dtype).contiguous()
+    return local(weight).to(value.device, value.dtype).contiguous()

@@ -10,13 +10,16 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.engine import guards
+from shardwise.engine import guards, tensor_parallel
 from shardwise.engine.entries import intercept
 from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
 from shardwise.engine.hooks import move_hooks
+from shardwise.engine.pieces import local
 from shardwise.engine.settings import Settings
 from shardwise.engine.sites import Parameters, Site, site_of
 from shardwise.engine.survey import Entry, Survey, replaced, successor
@@ -31,6 +34,7 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
     """
     guards.watch_optimizers()
     entries = [entry for entries in survey.units.values() for entry in entries]
+    across = tensor_parallel.prepare(gate, grid, {entry.name: entry.param for entry in entries}, survey.model)
     tensors = {entry.name: entry.param.is_meta for entry in entries}
     tensors |= {name: buffer.is_meta for name, buffer in survey.model.named_buffers()}
     on_meta = set(gate.share([name for name, meta in tensors.items() if meta] if gate.rank == 0 else None)[0])
@@ -42,7 +46,7 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
             site.unit = Unit("", zlib.crc32(f"unit {gate.units_made}".encode()), grid, settings, gate.enroll)
         site.is_boundary = True
         for entry in its_entries:
-            _shard_parameter(gate, site.unit, entry, entry.name in on_meta)
+            _shard_parameter(gate, site.unit, entry, entry.name in on_meta, across)
         site.unit.reshaped()
         if not any(slot.local.is_meta for slot in site.unit.slots):
             site.unit.place()
@@ -96,17 +100,20 @@ def _is_block(module: nn.Module) -> bool:
     return bool(inner) and not any(site.is_boundary for site in inner)
 
 
-def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool) -> None:
+def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool, across: DeviceMesh | None) -> None:
     old, grid = entry.param, unit.grid
-    spec = _torch.dtensor_spec(grid.mesh, grid.placements(old.shape), old.shape, old.dtype)
+    spec = tensor_parallel.spec_at_rest(old, grid, across)
+    piece = tensor_parallel.Piece(old) if isinstance(old, DTensor) else None
     if meta:
-        param = as_parameter(torch.empty(grid.rows(old.shape).local_shape, dtype=old.dtype, device="meta"), spec, old)
+        shape = grid.rows(local(old).shape).local_shape
+        param = as_parameter(torch.empty(shape, dtype=old.dtype, device="meta"), spec, old)
     else:
-        param = as_parameter(_own_rows(unit, _from_rank_zero(gate, old)), spec, old)
+        param = as_parameter(_own_rows(unit, _from_rank_zero(gate, local(old))), spec, old)
         if old.grad is not None:
-            param.grad = _torch.make_dtensor(_own_rows(unit, _from_rank_zero(gate, old.grad)), spec)
+            grad = piece.gradient(old.grad) if piece else old.grad
+            param.grad = _torch.make_dtensor(_own_rows(unit, _from_rank_zero(gate, grad)), spec)
     move_hooks(old, param)
-    replaced[old] = weakref.ref(Slot(unit, entry.name, param, entry.exempt))
+    replaced[old] = weakref.ref(Slot(unit, entry.name, param, entry.exempt, piece))
     if old.requires_grad:
         name = entry.name
         old.register_hook(lambda _: _refuse_stale(name))
@@ -148,6 +155,10 @@ def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: 
     for module in (module for module in survey.names if module in fresh):
         for key, buffer in module._buffers.items():
             if buffer is None or buffer in survey.untouched:
+                continue
+            if isinstance(buffer, DTensor):  # tensor parallelism has put it on its device
+                if buffer not in survey.ignored and id(buffer) not in skipped:
+                    local(buffer).copy_(_from_rank_zero(gate, local(buffer)))
                 continue
             if buffer not in done:
                 own = buffer in survey.ignored or buffer.layout is not torch.strided

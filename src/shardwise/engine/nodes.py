@@ -19,7 +19,7 @@ from shardwise.engine.gradients import as_gradient
 from shardwise.engine.hooks import skip_hooks_without_gradient
 from shardwise.engine.layout import bits
 from shardwise.engine.transfers import Reduce
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Slot, Unit
 from shardwise.errors import ShardingError
 
 # Launches a reduce. Gives it with the parameters whose shards go to autograd, or None if it is put off.
@@ -85,7 +85,7 @@ class _Wait(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor, None]:
         flow: Flow = ctx.flow
         with _torch.outside_user_modes(), torch.no_grad():
-            dense = {slot.index: _plain(grad) for slot, grad in zip(flow.slots, grads, strict=True) if grad is not None}
+            dense = {s.index: _plain(s, grad) for s, grad in zip(flow.slots, grads, strict=True) if grad is not None}
             flow.reduces.append(flow.launch(flow, dense))
             return None, _token(flow), None
 
@@ -115,7 +115,9 @@ def _token(flow: Flow) -> Tensor:
     return torch.empty(0, device=flow.unit.grid.device)  # on the device, so that its thread runs both nodes
 
 
-def _plain(grad: Tensor) -> Tensor:
+def _plain(slot: Slot, grad: Tensor) -> Tensor:
+    if slot.piece:
+        grad = slot.piece.gradient(grad)
     if grad.layout is not torch.strided:
         grad = grad.to_dense()
     return grad.detach() if grad.requires_grad else grad

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.engine.nodes import Flow
@@ -28,6 +29,7 @@ class _SavedWeight(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
+    spec: _torch.DTensorSpec | None = None  # of the DTensor around it, under tensor parallelism
 
 
 def push_hooks(at_unit: bool) -> bool:
@@ -90,7 +92,7 @@ def _as_weight(tensor: Tensor) -> _SavedWeight | None:
         with _torch.subclasses_as_plain():
             return _as_weight(tensor.detach())
     if (kind is not Tensor and kind is not Whole) or tensor.layout is not _STRIDED:
-        return None
+        return _as_piece(tensor) if issubclass(kind, DTensor) else None
     origin = getattr(tensor.untyped_storage(), "shardwise_origin", None)
     if origin is not None:
         slot = origin.slot() if origin.dtype is tensor.dtype else None
@@ -104,6 +106,12 @@ def _as_weight(tensor: Tensor) -> _SavedWeight | None:
         return None
     version = _torch.version(slot.param)
     return _SavedWeight(slot, version, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def _as_piece(tensor: Tensor) -> _SavedWeight | None:
+    with _torch.subclasses_as_plain():
+        saved = None if _torch.version(tensor) else _as_weight(_torch.local_of(tensor))
+        return saved and saved._replace(spec=_torch.spec_of(tensor))
 
 
 def _copied_weight(copy: Tensor) -> Slot | None:
@@ -134,6 +142,9 @@ def _gather_again(saved: _SavedWeight) -> Tensor:
     else:  # somebody reads `grad_fn._saved_*`
         with passes.running(forward_activity(f"reading {slot.name} from the graph")):
             whole = passes.call(slot.unit).values[slot.index]
+    if slot.piece:
+        whole = _torch.local_of(whole)
     if whole.dtype is not saved.dtype:
         whole = whole.to(slot.compute_dtype).to(saved.dtype)
-    return whole.as_strided(saved.shape, saved.strides, saved.offset)
+    view = whole.as_strided(saved.shape, saved.strides, saved.offset)
+    return view if saved.spec is None else _torch.make_dtensor(view, saved.spec)

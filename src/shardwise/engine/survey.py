@@ -97,8 +97,6 @@ class Survey:
             param = entry.param
             if nn.parameter.is_lazy(param):
                 raise ShardingError(f"{entry.name} is lazy and has no shape yet. Run one forward before sharding.")
-            if isinstance(param, DTensor):
-                raise ShardingError(f"{entry.name} is a DTensor already. Leave it out with ignore=.")
             if param.layout is not torch.strided or param.is_quantized:
                 raise ShardingError(f"{entry.name} is not a dense tensor and has no rows. Leave it out with ignore=.")
             if type(param) is nn.Parameter and param.numel() and not param.is_meta:
@@ -115,6 +113,7 @@ class Survey:
             notes = [f"in unit {self.names[entry.owner] or '(root)'}"]
             notes += ["frozen"] * (not param.requires_grad) + ["exempt from mixed precision"] * entry.exempt
             notes += [f"used in {len(entry.homes)} places"] * (len(entry.homes) > 1)
+            notes += [f"placed as {param.placements}"] if isinstance(param, DTensor) else []
             notes += ["with a gradient"] * (param.grad is not None)
             yield f"parameter {entry.name} ({_shape(param)}, {param.dtype}, {', '.join(notes)})"
         for name, buffer in self.model.named_buffers():

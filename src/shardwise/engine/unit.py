@@ -6,7 +6,7 @@ import copy
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from shardwise.engine.grid import Grid
 from shardwise.engine.settings import Settings
 from shardwise.errors import ShardingError
 from shardwise.transport.shared import Mapping, aligned
+
+if TYPE_CHECKING:
+    from shardwise.engine.tensor_parallel import Piece
 
 _slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()  # by the id of the parameter
 
@@ -42,12 +45,13 @@ class Origin(NamedTuple):
 class Slot:
     """One parameter. It outlives the tensor in it, which the user may replace or convert."""
 
-    def __init__(self, unit: Unit, name: str, param: Tensor, exempt: bool) -> None:
+    def __init__(self, unit: Unit, name: str, param: Tensor, exempt: bool, piece: Piece | None = None) -> None:
         self.unit = unit
         self.index = len(unit.slots)
         self.name = name
         self.exempt = exempt  # from mixed precision
-        self.rows = unit.grid.rows(param.shape)
+        self.piece = piece  # under tensor parallelism, the part of the parameter that the engine takes for all of it
+        self.rows = unit.grid.rows(piece.shape if piece else param.shape)
         self.split = self.rows.ranks > 1
         self.dtype = param.dtype
         self.homes: list[tuple[dict[str, Any], str]] = []  # where modules keep it
@@ -58,6 +62,7 @@ class Slot:
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
         self.hold(param)
         unit.slots.append(self)
+        unit.has_pieces |= piece is not None
 
     def hold(self, param: Tensor) -> None:
         self.param = param
@@ -105,6 +110,7 @@ class Unit:
         self.grid = grid
         self.settings = settings
         self.slots: list[Slot] = []
+        self.has_pieces = False
         self.layouts: dict[Any, Any] = {}  # messages, cached by what they are for
         self.mapping: Mapping | None = None
         self.placed = False  # whether the ranks have settled where its shards lie
@@ -180,5 +186,5 @@ class Unit:
             if id(slot.param) not in memo:  # DTensor's own would copy the mesh and the gradient too
                 local = torch.empty_like(slot.local, pin_memory=self.settings.offload and slot.local.is_pinned())
                 memo[id(slot.param)] = as_parameter(local.copy_(slot.local), _torch.spec_of(slot.param), slot.param)
-            Slot(twin, slot.name, memo[id(slot.param)], slot.exempt)
+            Slot(twin, slot.name, memo[id(slot.param)], slot.exempt, slot.piece)
         return twin

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.engine.unit import Origin, Slot
@@ -54,21 +55,23 @@ class FrozenUnderAutocast(Whole):
         with _torch.subclasses_as_plain():
             if torch.compiler.is_compiling() or func.__name__ == "__get__":
                 return func(*args, **(kwargs or {}))
-            with _MarkCopies():
+            with MarkCopies():
                 result = func(*args, **(kwargs or {}))
             if type(result) is Tensor and result.layout is torch.strided and origin_of(result):
                 result.__class__ = cls  # a view, such as its transpose
             return result
 
 
-class _MarkCopies(_torch.TorchDispatchMode):  # type: ignore[misc]
+class MarkCopies(_torch.TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and (origin := origin_of(args[0])) and (slot := origin.slot()):
-            source = args[0]
-            same_order = source.numel() == slot.rows.numel and source.stride() == result.stride()
-            if same_order and source.device == result.device and source.dtype is origin.dtype is slot.compute_dtype:
-                slot.mark(result)
+        if func is not torch.ops.aten._to_copy.default:
+            return result
+        source, copy = (_torch.local_of(one) if isinstance(one, DTensor) else one for one in (args[0], result))
+        if (origin := origin_of(source)) and (slot := origin.slot()):
+            same_order = source.numel() == slot.rows.numel and source.stride() == copy.stride()
+            if same_order and source.device == copy.device and source.dtype is origin.dtype is slot.compute_dtype:
+                slot.mark(copy)
         return result
 
 
@@ -80,7 +83,7 @@ class Listed(Tensor):
 
     @classmethod
     def of(cls, slot: Slot, resolve: Callable[[Slot], Tensor]) -> Listed:
-        listed = _torch.hollow(cls, slot.rows.shape, slot.compute_dtype, slot.unit.grid.device)
+        listed = _torch.hollow(cls, slot.param.shape, slot.compute_dtype, slot.unit.grid.device)
         assert isinstance(listed, Listed)
         vars(listed).update(slot.attributes, slot=slot, resolve=resolve)
         return listed
