@@ -18,6 +18,8 @@ from checkpoint_support import Net, assert_same, files_of, train, whole
 from harness import run
 from shardwise import CheckpointError
 from shardwise.checkpoint import tensorfile
+from shardwise.fsdp import FullyShardedDataParallel
+from shardwise.fsdp.wrap import ModuleWrapPolicy
 from shardwise.optim import ByOwner
 
 OPTIMIZERS = {
@@ -97,6 +99,22 @@ def test_a_plain_model_s_checkpoint_resumes_sharded(tmp_path):
         expected[kind] = whole(model)
     for kind, state in run(resumed, tmp_path, [{}], world=3)[0]:
         torch.testing.assert_close(state, expected[kind])
+
+
+def through_wrappers(rank, world, root, out):
+    model = FullyShardedDataParallel(Net(1), auto_wrap_policy=ModuleWrapPolicy({nn.Sequential}))
+    optimizer = OPTIMIZERS["adam"](model.parameters(), True)
+    shardwise.load(root / "adam", model, optimizer)
+    train(model, [optimizer], range(2, 4), rank, world)
+    shardwise.save(out, model, optimizer)
+
+
+def test_a_model_in_fsdp_s_wrappers_resumes_and_saves_its_shards_under_the_plain_keys(saved, tmp_path):
+    run(through_wrappers, saved[0], tmp_path)
+    model, optimizer = session("adam", 1, None)
+    shardwise.load(tmp_path, model, optimizer)
+    torch.testing.assert_close(whole(model), saved[1]["adam"])
+    assert "models/model/blocks.1.0.weight@3,0" in tensorfile.TensorFile(files_of(tmp_path)[2]).records
 
 
 def placed(values, mesh, placements):

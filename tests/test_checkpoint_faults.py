@@ -48,19 +48,22 @@ def before_each_change(root, action):
 
 def killed_while_saving(rank, world, path, victim, stage, background):
     model = shardwise.shard(Net(1))
-    count = itertools.count()
+    count, written = itertools.count(), path.with_name(f"written-{stage}")
     if rank == victim:
         before_each_change(path, lambda: next(count) == stage and os.kill(os.getpid(), signal.SIGKILL))
         if background:  # finish last, and so be the one that commits
             write = tensorfile.write
 
             def last(file, tensors):
-                wait_for(file.with_name("rank-00000.safetensors").exists)
-                time.sleep(0.05)
+                wait_for(written.exists)
                 write(file, tensors)
 
             tensorfile.write = last
-    shardwise.save(path, model, extra=1, background=background).wait()
+    saving = shardwise.save(path, model, extra=1, background=background)
+    if background and rank != victim:
+        saving._thread.join()
+        written.touch()
+    saving.wait()
 
 
 def wait_for(condition):

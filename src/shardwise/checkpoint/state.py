@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.engine.passes import passes
+from shardwise.engine.state import shards_wanted
 from shardwise.errors import CheckpointError
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
@@ -104,7 +105,11 @@ def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:
 
 def state_of(model: nn.Module) -> dict[str, Any]:
     """The model's state dict, holding its own tensors: shards are not gathered, and tied ones are one object."""
-    return dict(model.state_dict(keep_vars=True))
+    token = shards_wanted.set(True)
+    try:
+        return dict(model.state_dict(keep_vars=True))
+    finally:
+        shards_wanted.reset(token)
 
 
 def listing(items: Iterable[str], separator: str = "\n  ", most: int = 50) -> str:

@@ -7,6 +7,7 @@ All the work is in hooks on the modules that hold the parameters, so both calls 
 from __future__ import annotations
 
 import weakref
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,6 +25,8 @@ from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
 
 Tree = TypeVar("Tree")
+
+shards_wanted = ContextVar("shards_wanted", default=False)  # overrides a wrapper's choice of a full state dict
 
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # torch's optimizers' state that is one number a parameter
 _fitted: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()  # loading makes a new `state`

@@ -170,7 +170,7 @@ def _after_save(wrapper: Transparent, state_dict: dict[str, Any], prefix: str, _
     for name, dtype in wrapper._stored_dtypes.items():
         if prefix + name in entries:
             entries[prefix + name] = entries[prefix + name].to(dtype)
-    if not _torch.inside_checkpoint_helpers():  # those want shards, and see to their own options
+    if not (state.shards_wanted.get() or _torch.inside_checkpoint_helpers()):  # checkpoints see to their own options
         entries = _as_chosen(wrapper, entries)
     state_dict.update(entries)
 
