@@ -224,8 +224,11 @@ def _squeeze(tensor: Tensor, dim: int) -> Lazy:
     if not tensor.ndim or tensor.shape[dim] != 1:
         return _view(tensor, tensor.shape, read)
     dim %= tensor.ndim
-    wider = lambda box: Box(_with(box.start, dim, 0, drop=0), _with(box.shape, dim, 1, drop=0))
-    return _view(tensor, _with(tensor.shape, dim), lambda box, out: read(wider(box), out.unsqueeze(dim)))
+
+    def wider(box: Box, out: Tensor) -> None:
+        read(Box(_with(box.start, dim, 0, drop=0), _with(box.shape, dim, 1, drop=0)), out.unsqueeze(dim))
+
+    return _view(tensor, _with(tensor.shape, dim), wider)
 
 
 def _unsqueeze(tensor: Tensor, dim: int) -> Lazy:

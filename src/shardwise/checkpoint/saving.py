@@ -12,6 +12,7 @@ from shardwise.checkpoint.folder import Draft
 from shardwise.checkpoint.manifest import Manifest
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.state import Models, Optimizers, Subjects
+from shardwise.errors import CheckpointError
 
 _log = logging.getLogger("shardwise")
 _running: dict[tuple[int, ...], "Save"] = {}  # for each set of ranks, the save that has not been waited for
@@ -125,7 +126,7 @@ class Save:
                         self._draft.finish(ranks.size, self._manifest)
                         self._then()
             except BaseException as error:
-                self._error = error if isinstance(error, Exception) else None
+                self._error = error if isinstance(error, Exception) else CheckpointError("The save was interrupted.")
                 self._abandon()
                 raise
             finally:
