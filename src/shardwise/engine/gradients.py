@@ -68,7 +68,8 @@ class Ledger:
 
     def settle(self, used_anywhere: int) -> None:
         """Accumulate the shards that some rank had a gradient for. The other parameters keep `grad=None`."""
-        due = {slot: shard for slot, (shard, mask) in self._unclaimed.items() if mask & used_anywhere}
+        unclaimed = self._unclaimed.items()
+        due = {s: shard for s, (shard, mask) in unclaimed if mask & used_anywhere or s.unit.settings.zero_unused}
         due = {slot: as_gradient(slot, shard) for slot, shard in due.items() if slot.param.requires_grad}
         self._unclaimed = {}
         if due:  # through autograd, so that the parameters' hooks run

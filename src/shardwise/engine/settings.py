@@ -58,6 +58,7 @@ class Settings:
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     sync: bool = True  # False inside `no_sync`
     pin_memory: bool = True  # of what is offloaded
+    zero_unused: bool = False  # a parameter of a unit that ran gets zeros, and not None, if no rank used it
     divide_by: float | None = None  # the sum of the ranks' gradients; by default, by their number
     # Takes the transport's place. It gets flat gradients, an equal part for each rank that shares the unit, and puts
     # this rank's part, reduced and divided, in its second argument. Those results are summed over any replicas.

@@ -59,8 +59,8 @@ def fit(value: Tensor, param: DTensor, name: str) -> DTensor:
     """`value`, whole or sharded in any way, placed as `param` is. Collective only if it is sharded otherwise."""
     wanted = box(param)
     if isinstance(value, DTensor):
-        _check_is_ours(value, param, name)
-        if value.placements == param.placements and torch.equal(value.device_mesh.mesh, param.device_mesh.mesh):
+        same_mesh = value.device_mesh is param.device_mesh or _check_mesh(value, param, name)
+        if same_mesh and value.placements == param.placements:
             piece = local(value)
         else:
             piece = whole(value, f"{name} to shard it anew")[wanted]
@@ -76,8 +76,8 @@ def fit(value: Tensor, param: DTensor, name: str) -> DTensor:
     return placed_like(param, piece.to(device, copy=True, memory_format=torch.contiguous_format))
 
 
-def _check_is_ours(value: DTensor, param: DTensor, name: str) -> None:
-    """A DTensor from `torch.load` remembers where in its mesh it was saved."""
+def _check_mesh(value: DTensor, param: DTensor, name: str) -> bool:
+    """Whether the ranks are arranged alike. A DTensor from `torch.load` remembers where in its mesh it was saved."""
     ranks, ours = (sorted(tensor.device_mesh.mesh.flatten().tolist()) for tensor in (value, param))
     coordinate = value.device_mesh.get_coordinate()
     holder = None if coordinate is None else int(value.device_mesh.mesh[tuple(coordinate)])
@@ -87,6 +87,7 @@ def _check_is_ours(value: DTensor, param: DTensor, name: str) -> None:
             f"{len(ours)}. Load on each rank what that rank saved, or use shardwise.save and shardwise.load, which "
             "work on any number of ranks."
         )
+    return torch.equal(value.device_mesh.mesh, param.device_mesh.mesh)
 
 
 def _own_chunk(chunks: dict[tuple[int, ...], Tensor], param: DTensor, dtype: torch.dtype, name: str) -> Tensor:

@@ -30,7 +30,8 @@ class Piece:
 
     compiled = False  # whether any has been traced. Equal blocks share a graph, so it holds for all.
 
-    def __init__(self, param: DTensor) -> None:
+    def __init__(self, param: DTensor, reduced_axes: tuple[int, ...] = ()) -> None:
+        self.reduced_axes = reduced_axes  # where the parameter's mesh takes in the axes that the engine reduces over
         self.mesh, self.placements = param.device_mesh, param.placements
         self.whole_shape, self.shape = param.shape, _torch.local_of(param).shape
         self._specs: dict[torch.dtype, _torch.DTensorSpec] = {}
@@ -44,8 +45,10 @@ class Piece:
     def gradient(self, grad: Tensor) -> Tensor:
         """This piece's part of a gradient. A replicated weight's arrives as partial sums, one on each rank."""
         assert isinstance(grad, DTensor)
-        if grad.placements != self.placements:
-            grad = grad.redistribute(placements=self.placements)
+        pairs = enumerate(zip(grad.placements, self.placements, strict=True))
+        wanted = tuple(now if axis in self.reduced_axes and now.is_partial() else own for axis, (now, own) in pairs)
+        if grad.placements != wanted:
+            grad = grad.redistribute(placements=wanted)
         return _torch.arrived(_torch.local_of(grad))
 
     def weight_class(self, autocast: bool) -> type[DTensor]:
@@ -118,7 +121,8 @@ def prepare(gate: Gate, grid: Grid, params: dict[str, Tensor], model: torch.nn.M
     for name, param in split.items():
         _check_mesh(name, param.device_mesh, grid.mesh)
     earlier = [slot for param in model.parameters() if (slot := slot_of(param))]
-    meshes = [slot.piece.mesh for slot in earlier if slot.piece and slot.unit.grid.mesh == grid.mesh]
+    pieces = [slot.piece for slot in earlier if slot.piece and slot.unit.grid.mesh == grid.mesh]
+    meshes = [piece.mesh for piece in pieces if not piece.reduced_axes]
     meshes += [param.device_mesh for param in split.values()]
     if not meshes:
         return None
