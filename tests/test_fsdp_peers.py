@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.fsdp
+from torch import nn
 from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -19,13 +20,26 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-from fsdp_support import OURS, TORCH, Net, assert_same_weights, composed, loss_of, train, wholes, wrapped
+from fsdp_support import (
+    OURS,
+    TORCH,
+    Net,
+    assert_same_gradients,
+    assert_same_weights,
+    composed,
+    loss_of,
+    train,
+    wholes,
+    with_mean_gradients,
+    wrapped,
+)
 from harness import run
 from placed import whole
-from shardwise.fsdp import DataParallelMeshDims, ShardingStrategy
+from shardwise.fsdp import DataParallelMeshDims, FullStateDictConfig, ShardingStrategy, StateDictType
 
 
 def first_script(package, options, dtype, rank, strategy):
@@ -200,3 +214,50 @@ def hybrids(rank, world):
 
 def test_meshes_and_process_groups_in_all_of_torchs_forms_match_unsharded_training():
     run(hybrids, world=4)
+
+
+def spanning_script(package, mesh, shard):
+    """Everything is a DTensor on the whole mesh, with the batch split over the data-parallel axes."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 4, bias=False))
+    placed = lambda tensor, dp, tp: distribute_tensor(
+        tensor, mesh, [dp if n in shard else tp for n in mesh.mesh_dim_names]
+    )
+    for layer, dim in ((model[0], 0), (model[2], 1)):
+        layer.weight = nn.Parameter(placed(layer.weight.detach(), Replicate(), Shard(dim)))
+    for module in (model[0], model):
+        importlib.import_module(package).fully_shard(
+            module, mesh=mesh, dp_mesh_dims=torch.distributed.fsdp.DataParallelMeshDims(shard)
+        )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(placed(torch.randn(8, 4), Shard(0), Replicate())).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return wholes(model.state_dict())
+
+
+def tensor_parallel(rank, world):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    for shard in (("dp",), ("dp", "tp")):
+        assert_close(spanning_script(OURS, mesh, shard), spanning_script(TORCH, mesh, shard))
+
+    plain, model = Net(), Net(seed=1)
+    for block in (*plain.blocks, *model.blocks):  # torch's tensor parallelism needs a width that divides
+        block.up, block.down = nn.Linear(6, 8), nn.Linear(8, 6)
+    for block in model.blocks:
+        parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    model = wrapped(model, device_mesh=mesh["dp"])
+    model.load_state_dict(plain.state_dict())
+    loss_of(model, 0, rank // 2).backward()
+    with model.summon_full_params(model, with_grads=True):
+        assert_same_gradients(model, with_mean_gradients(plain, 2))
+        for param in model.parameters():
+            param.grad *= 2
+    assert_same_gradients(model, plain, scale=2)
+    with model.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=True)):
+        assert_close(dict(model.state_dict()), {} if rank else dict(plain.state_dict()))
+
+
+def test_with_tensor_parallelism_dp_mesh_dims_gives_torchs_result_and_the_wrapper_gathers():
+    run(tensor_parallel, world=4)

@@ -182,6 +182,15 @@ def tuned(rank, world):
     assert_same_gradients(model, with_mean_gradients(Net(), world, (0, 1)))
 
 
+def unused(rank, world):
+    for zeros in (False, True):
+        model = Net()
+        model.idle = nn.Parameter(torch.ones(3))
+        composed(model).set_reduce_scatter_unused_params(zeros)
+        loss_of(model, 0, rank).backward()
+        assert whole(model.idle.grad).tolist() == [0, 0, 0] if zeros else model.idle.grad is None
+
+
 class Sampler(nn.Linear):
     def sample(self, count):
         return F.linear(self.weight.new_ones(count, 5), self.weight)
@@ -228,4 +237,4 @@ def refusals(rank, world):
 
 
 def test_tuning_changes_no_result_registered_methods_compute_and_mistakes_are_refused():
-    run(each, tuned, methods, refusals)
+    run(each, tuned, unused, methods, refusals)

@@ -2,6 +2,7 @@
 
 import torch
 
+from harness import run
 from shardwise import _torch
 
 
@@ -28,3 +29,63 @@ def test_a_tensor_that_becomes_another_keeps_its_attributes_and_hooks():
     _torch.become(param, torch.nn.Parameter(torch.ones(2)))
     param.sum().backward()
     assert (param.tolist(), param.grad.tolist(), param.mark, len(seen)) == ([1, 1], [2, 2], 1, 1)
+
+
+def test_fused_norms_and_products_take_each_tensor_by_itself():
+    tensors = [torch.full((4,), 6e4, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
+    assert torch.stack(_torch.norm_of_each(tensors, 2, torch.float32)).tolist() == [12e4, 3]
+    _torch.multiply_each_(tensors, torch.tensor(0.5))
+    assert [tensor[0].item() for tensor in tensors] == [3e4, 0.5]
+
+
+def test_unscaling_finds_overflows_with_torchs_kernel_and_without_it(monkeypatch):
+    def missing(*args):
+        raise NotImplementedError
+
+    for _ in range(2):
+        fine, spoilt = torch.tensor([4.0]), torch.tensor([float("nan")])
+        assert _torch.unscale_and_check_([fine], torch.tensor(0.5)) == 0
+        assert _torch.unscale_and_check_([fine, spoilt], torch.tensor(0.5)) == 1
+        assert fine == 1
+        monkeypatch.setattr(torch, "_amp_foreach_non_finite_check_and_unscale_", missing)
+
+
+def test_torchs_scaler_acts_on_the_overflow_that_a_subclass_reports():
+    class Pessimist(_torch.OpenGradScaler):
+        def _unscale_and_agree(self, optimizer, inverse, scaled_here):
+            return torch.ones(())
+
+    param, scaler = torch.nn.Parameter(torch.zeros(())), Pessimist("cpu", init_scale=4.0)
+    scaler.scale(param).backward()
+    scaler.step(torch.optim.SGD([param], lr=1.0))
+    scaler.update()
+    assert (param.item(), scaler.get_scale()) == (0, 2)
+
+
+def test_state_dicts_carry_versions_and_show_who_asks_for_them():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    model, seen = torch.nn.BatchNorm1d(1), []
+    model.register_state_dict_pre_hook(lambda *_: seen.append(_torch.inside_checkpoint_helpers()))
+    assert _torch.state_dict_metadata(model.state_dict())[""]["version"] >= 2
+    get_model_state_dict(model)
+    assert seen == [False, True]
+    assert checkpoint_wrapper(model).get_submodule(_torch.CHECKPOINT_WRAPPED) is model
+
+
+def sharded_tensors_and_merged_meshes(rank, world):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed.device_mesh import init_device_mesh
+
+    ones = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 1)
+    assert {at: chunk.tolist() for at, chunk in _torch.sharded_tensor_chunks(ones).items()} == {
+        (2 * rank, 0): [[1], [1]]
+    }
+    assert _torch.sharded_tensor_chunks(torch.ones(1)) is None
+    mesh = init_device_mesh("cpu", (1, 2, 1), mesh_dim_names=("a", "b", "c"))
+    assert _torch.merged_mesh(mesh, [("a",), ("b", "c")]).mesh.tolist() == [[0, 1]]
+
+
+def test_sharded_tensors_give_their_chunks_and_mesh_axes_merge():
+    run(sharded_tensors_and_merged_meshes)

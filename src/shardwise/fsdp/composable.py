@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
-from shardwise import _torch
 from shardwise.engine.casts import Cast
 from shardwise.engine.entries import intercept
 from shardwise.engine.gathered import lend
@@ -25,6 +24,7 @@ from shardwise.engine.survey import successor
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import CPUOffloadPolicy, DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy, ours
 from shardwise.fsdp.bridge import Transport, own_modules, shard_unit, site_at
+from shardwise.fsdp.spanning import Spanning
 
 
 def fully_shard(
@@ -58,7 +58,7 @@ def fully_shard(
         mp_policy: The dtypes for mixed precision.
         offload_policy: `CPUOffloadPolicy()` keeps shards and gradients on the host.
         ignored_params: Parameters that this call leaves as they are.
-        dp_mesh_dims: The axes of `mesh` to shard and replicate over, where it has others.
+        dp_mesh_dims: The axes of `mesh` to shard and replicate over. Parameters may then be DTensors on all of it.
         divergent: Not in torch. Let ranks run different units; see `shardwise.shard`. It also holds for those inside.
         transport: Not in torch. See `shardwise.shard`.
     """
@@ -67,10 +67,11 @@ def fully_shard(
         raise TypeError(f"fully_shard takes a module or a list of modules, not {module!r}.")
     policy = ours(mp_policy, MixedPrecisionPolicy, "mp_policy")
     offload = ours(offload_policy, OffloadPolicy, "offload_policy")
-    split = True
+    split, spanning = True, None
     if dp_mesh_dims is not None:
         dims = ours(dp_mesh_dims, DataParallelMeshDims, "dp_mesh_dims")
-        mesh, split = _data_parallel_mesh(mesh, dims), bool(dims.shard_names)
+        spanning = Spanning(mesh, dims)
+        mesh, split = spanning.data_parallel, bool(dims.shard_names)
     gate = open_gate(modules[0], mesh, None, isinstance(offload, CPUOffloadPolicy))
     settings = Settings(
         keep_weights=_keeps(reshard_after_forward, gate.size if mesh is None else mesh.size(-1)) or not split,
@@ -90,16 +91,19 @@ def fully_shard(
         if shard_placement_fn is not None:
             _check_placements(one, shard_placement_fn, mesh, ignored)
     for one in sorted(modules, key=lambda m: sum(1 for _ in m.modules())):  # one may hold another
-        prepare = functools.partial(_forget_ignored, one)
+        prepare = functools.partial(_prepare, one, spanning, ignored)
         shard_unit(gate, one, settings, mesh=mesh, transport=transport, ignored=ignored, split=split, prepare=prepare)
+        if spanning:
+            spanning.widen()
         one.__class__ = _with_methods(cast(Any, type(one)))
     return module
 
 
-def _forget_ignored(module: nn.Module) -> None:
-    """`ignored_params` holds for one call: the next one above takes what it does not ignore itself."""
+def _prepare(module: nn.Module, spanning: Spanning | None, ignored: set[nn.Parameter]) -> None:
     for site in filter(None, map(site_of, module.modules())):
-        site.ignored.clear()
+        site.ignored.clear()  # `ignored_params` holds for one call: the next takes what it does not ignore itself
+    if spanning:
+        spanning.narrow(module, ignored)
 
 
 def _keeps(reshard_after_forward: object, shards: int) -> bool:
@@ -108,13 +112,6 @@ def _keeps(reshard_after_forward: object, shards: int) -> bool:
     if not isinstance(reshard_after_forward, int) or reshard_after_forward < 1 or shards % reshard_after_forward:
         raise ValueError(f"reshard_after_forward is {reshard_after_forward!r}. Give a bool, or a factor of {shards}.")
     return reshard_after_forward == 1
-
-
-def _data_parallel_mesh(mesh: DeviceMesh | None, dims: DataParallelMeshDims) -> DeviceMesh:
-    known = mesh.mesh_dim_names or () if mesh else ()
-    if mesh is None or not {*dims.shard_names, *dims.replicate_names} <= set(known):
-        raise ValueError(f"dp_mesh_dims is {dims}, but the mesh's axes are named {known}. Name axes that it has.")
-    return _torch.merged_mesh(mesh, [names for names in (dims.replicate_names, dims.shard_names) if names])
 
 
 def _check_placements(
@@ -219,6 +216,11 @@ class FSDPModule:
         """The earlier name of `set_gradient_divide_factor`."""
         self.set_gradient_divide_factor(factor)
 
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """With True, a parameter that no rank used gets zeros and not None. Ranks may always use different ones."""
+        for settings in self._settings(recurse):
+            settings.zero_unused = bool(reduce_scatter_unused_params)
+
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any | None = None) -> None:
         """Call `hook` on this rank's reduced gradients, one flat tensor a dtype, to change them in place.
 
@@ -263,9 +265,6 @@ class FSDPModule:
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Nothing to do: the engine picks an operation that the backend has, and the mean is the same."""
-
-    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
-        """Nothing to do: a parameter that a rank did not use always counts as zeros. If no rank did, it has no grad."""
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
         """Nothing to do: large gradients are reduced from where they lie, with no input buffer."""

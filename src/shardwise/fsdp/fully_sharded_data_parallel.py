@@ -20,7 +20,7 @@ from shardwise.api import no_sync
 from shardwise.device import CPU
 from shardwise.engine import state
 from shardwise.engine.gathered import whole_parameters
-from shardwise.engine.pieces import local
+from shardwise.engine.pieces import box, local, placed_like
 from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.startup import natural_device, open_gate
 from shardwise.engine.unit import slot_of
@@ -269,10 +269,11 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
             for (param, whole), grad in zip(pairs, grads, strict=True):
                 if whole is not param and grad is not None:
                     whole.grad_dtype = grad.dtype
-                    whole.grad = grad
+                    # Under tensor parallelism it is whole only along the axes that this class shards over.
+                    whole.grad = placed_like(whole, grad[box(whole)]) if isinstance(whole, DTensor) else grad
             yield
         for param, whole in pairs if writeback else ():
-            _keep_gradient(param, whole.grad)
+            _keep_gradient(param, state.whole(whole.grad, "a summoned gradient"))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
