@@ -175,6 +175,28 @@ def test_an_error_on_one_owner_reaches_every_rank():
     assert isinstance(second.error, MemoryError)
 
 
+class Particular(Lamb):
+    """Accepts no option that it does not know, and keeps its count as a tensor on the parameters' device."""
+
+    def __init__(self, groups):
+        assert all(group.keys() <= {"params", "lr"} for group in groups)
+        super().__init__(groups)
+        for group in self.param_groups:
+            group["step"] = torch.zeros((), device=group["params"][0].device)
+
+
+def test_an_optimizer_is_built_from_the_options_that_it_was_given_whatever_a_scheduler_adds():
+    layout = [None] * 7
+    plain, placed = twins(layout)
+    optimizers = Particular(groups(plain)), ByOwner(Particular, groups(placed))
+    schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) for optimizer in optimizers]
+    for step in range(3):
+        give_gradients(plain, placed, layout, step)
+        for stepper in (*optimizers, *schedules):
+            stepper.step()
+    assert_equal(placed, plain)
+
+
 def test_unsharded_parameters_need_no_process_group():
     layout = [None] * 7
     plain, placed = twins(layout)

@@ -51,6 +51,7 @@ class ByOwner(Optimizer):
         self._class, self._options = optimizer_class, options
         self._owners: dict[Tensor, int] = {}
         self._workers: dict[Tensor, Optimizer] = {}  # for each parameter of this rank, an optimizer of that one alone
+        self._given: list[dict[str, Any]] = []  # each group's options, before any default or scheduler added to them
         self._rank = 0
         self._loads: list[int] = []  # bytes owned, by rank; empty until the first groups are all there
         super().__init__(params, {})
@@ -89,7 +90,8 @@ class ByOwner(Optimizer):
                 "Give it an optimizer of its own."
             )
         for group, complete in zip(groups, trial.param_groups, strict=True):
-            group.update(_options(complete))
+            self._given.append(_options(group))
+            group.update({k: v for k, v in _options(complete).items() if not (isinstance(v, Tensor) and v.is_meta)})
         self.defaults = trial.defaults
         self._rank, self._loads = 0 if gate is None else gate.rank, self._loads or [0] * size
         params = [param for group in groups for param in group["params"]]
@@ -132,7 +134,7 @@ class ByOwner(Optimizer):
         }
         worker = self._workers.get(param)
         if worker is None or (any(worker.state.values()) and not self.state.get(param)):  # new, or its state cleared
-            worker = self._class([options | {"params": [torch.nn.Parameter(weight)]}], **self._options)
+            worker = self._class([self._given[index] | {"params": [torch.nn.Parameter(weight)]}], **self._options)
             self._workers[param] = worker
         group = worker.param_groups[0]
         (whole,) = group["params"]
@@ -198,7 +200,7 @@ class ByOwner(Optimizer):
         self._workers.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_class", "_options", "_owners", "_rank", "_loads")
+        kept = ("_class", "_options", "_given", "_owners", "_rank", "_loads")
         return super().__getstate__() | {name: getattr(self, name) for name in kept} | {"_workers": {}}
 
 
