@@ -14,6 +14,7 @@ from torch.linalg import vector_norm
 from shardwise import _torch
 from shardwise.engine.gate import gate_for
 from shardwise.engine.pieces import piece_count
+from shardwise.engine.weights import Listed
 from shardwise.optim.gradients import batches, settled, values
 
 
@@ -45,6 +46,8 @@ def clip_grad_norm_(
     for param in params:
         if not isinstance(param, Tensor):
             raise TypeError(f"Expected parameters, but got a {type(param).__name__}. Pass model.parameters().")
+    # Within a model's method, such as a training step, `parameters()` gives stand-ins for whole weights.
+    params = [param.slot.param if isinstance(param, Listed) else param for param in params]
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm is {max_norm}, which would flip or spoil the gradients. Pass a number from 0 up.")
     if not params:
