@@ -1,7 +1,11 @@
 """Runs the code that the manual shows."""
 
+import contextlib
 import re
+import tempfile
 from pathlib import Path
+
+import torch.distributed as dist
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -15,3 +19,14 @@ def run_section(page, heading, **given):
     for block in blocks:
         exec(compile(block, f"{page}: {heading}", "exec"), given)
     return given
+
+
+@contextlib.contextmanager
+def shared_folder():
+    """All ranks work in one new folder, so that the code can name relative paths."""
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        dist.broadcast_object_list(folders)
+        with contextlib.chdir(folders[0]):
+            yield
+        dist.barrier()

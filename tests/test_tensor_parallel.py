@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import tempfile
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from torch.testing import assert_close
 
 import shardwise
 from live_bytes import live_bytes
-from manual import run_section
+from manual import run_section, shared_folder
 from parity import Checks
 
 VOCABULARY, WIDTH = 13, 6
@@ -123,16 +122,6 @@ def assert_same(plain, model):
 def assert_same_gradients(plain, model, **tolerance):
     got = {name: param.grad.full_tensor() for name, param in model.named_parameters() if param.grad is not None}
     assert_close(got, {name: p.grad for name, p in plain.named_parameters() if p.grad is not None}, **tolerance)
-
-
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        folders = [own]
-        dist.broadcast_object_list(folders)
-        with contextlib.chdir(folders[0]):
-            yield
-        dist.barrier()
 
 
 def on_two_by_two(check):

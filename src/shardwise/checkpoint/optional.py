@@ -5,14 +5,14 @@ import sys
 from typing import Any
 
 
-def require(module: str) -> Any:
+def require(module: str, extra: str = "hf") -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
         raise ModuleNotFoundError(
-            f"This needs {error.name}. Install it with: pip install 'shardwise[hf]'", name=error.name
+            f"This needs {error.name}. Install it with: pip install 'shardwise[{extra}]'", name=error.name
         ) from error
 
 

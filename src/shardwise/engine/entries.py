@@ -52,6 +52,14 @@ def intercept(module: nn.Module, site: Site, declared: Collection[str] = ()) -> 
         vars(module)["flatten_parameters"] = _leave_weights_apart
 
 
+def leave_alone(module: nn.Module, names: Collection[str]) -> None:
+    """Undo `intercept` for public methods that are given tensors but do not compute, such as a trainer's hooks."""
+    site = site_of(module)
+    for name in site.shadowed.intersection(names) - site.own_methods.keys() if site else ():
+        if getattr(vars(module).get(name), "shardwise_entry", None) is _method_given_tensors:
+            del vars(module)[name]
+
+
 def _leave_weights_apart() -> None:
     """cuDNN would move an RNN's gathered weights into one buffer, which is a write."""
 
@@ -78,7 +86,7 @@ def _entry(original: Callable[..., Any] | None, name: str, make: Callable[[str],
     entry: Any = _torch.never_compiled_itself(make(name))
     if original is not None:  # libraries inspect the signature of `forward`
         functools.update_wrapper(entry, original, updated=())
-    entry.shardwise_entry = True
+    entry.shardwise_entry = make
     return entry
 
 

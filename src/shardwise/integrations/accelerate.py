@@ -1,0 +1,131 @@
+"""A hand-written `accelerate` loop, sharded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import shardwise
+from shardwise.checkpoint.optional import require
+from shardwise.engine import state
+from shardwise.errors import ShardingError
+from shardwise.integrations._common import SHARDS, follow, is_sharded, options_for_shard, shard_once, sharded_scaler
+
+if TYPE_CHECKING:
+    import accelerate
+else:
+    accelerate = require("accelerate")
+
+__all__ = ["Accelerator"]
+
+
+class Accelerator(accelerate.Accelerator):
+    """An `accelerate.Accelerator` whose `prepare` shards a model, in place, where accelerate would wrap it in DDP.
+
+        accelerator = Accelerator(gradient_accumulation_steps=4)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+    Call `clip_grad_norm_`, `save_state`, `load_state`, `get_state_dict` and `save_model` on every rank.
+
+    Args:
+        sharding: Options of `shardwise.shard`, for every model that is prepared. The other arguments are accelerate's.
+    """
+
+    # accelerate's lists of what has been prepared. With `model._original_forward`, all that is used of its internals.
+    _models: list[nn.Module]
+    _optimizers: list[Any]
+
+    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        options = options_for_shard(sharding)
+        super().__init__(*args, **kwargs)
+        self._take_over(options)
+
+    def _take_over(self, options: dict[str, Any]) -> None:
+        kind = self.distributed_type.value
+        if not (kind == "NO" or kind.startswith("MULTI_")) or self.parallelism_config:
+            what = "a parallelism_config" if self.parallelism_config else kind
+            raise ShardingError(
+                f"accelerate is set up for {what}, and shardwise takes its place. Remove that from the arguments and "
+                "from accelerate's config, and start the ranks with torchrun or `accelerate launch`."
+            )
+        ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+        if ranks != self.num_processes:
+            raise ShardingError(
+                f"{ranks} ranks are running, but accelerate sees {self.num_processes}, so they would all get the same "
+                "batches. On CPU, pass cpu=True to the Accelerator, or use_cpu=True in the TrainingArguments."
+            )
+        self._sharding = options
+        self.scaler: torch.amp.GradScaler | None = sharded_scaler(self.scaler, self.device)
+
+    def _shard(self, model: nn.Module) -> None:
+        shard_once(model, self._sharding, self.device)
+        for optimizer in self._optimizers:
+            follow(optimizer.optimizer)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """Shard the model, unless it is sharded already."""
+        self._shard(model)
+        placement = False if is_sharded(model) else device_placement
+        return super().prepare_model(model, placement, evaluation_mode=True)  # in which accelerate leaves out DDP
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        """The optimizer may have been made before its model was sharded. Its state stays beside the shards."""
+        prepared = super().prepare_optimizer(optimizer, device_placement=False)
+        follow(prepared.optimizer)
+        return prepared
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """The model, which stays sharded."""
+        inner = super().unwrap_model(model, keep_torch_compile=False)
+        if not keep_fp32_wrapper and "_original_forward" in vars(inner):  # accelerate would peel off the engine's too
+            inner.forward = vars(inner).pop("_original_forward")
+        return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
+
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """`shardwise.clip_grad_norm_`, of the unscaled gradients."""
+        self.unscale_gradients()
+        return shardwise.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole tensors in host memory on the main process, and an empty dict on the others."""
+        model = self.unwrap_model(model) if unwrap else model
+        kept = model.state_dict(keep_vars=True)  # so that tied weights are gathered once, and stay tied
+        whole = state.whole(kept, "a state dict", only=0, to_host=True)
+        if not self.is_main_process:
+            return {}
+        return {key: value.detach() if isinstance(value, Tensor) else value for key, value in whole.items()}
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As accelerate's, with the models and the optimizers written by `shardwise.save`."""
+        with self._set_aside() as (models, optimizers):
+            folder = super().save_state(*args, **kwargs)
+        if models:
+            shardwise.save(Path(folder, SHARDS), models, optimizers)
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """Load what `save_state` wrote, on any number of ranks."""
+        with self._set_aside() as (models, optimizers):
+            # A hook is how to learn the folder, which accelerate may choose itself.
+            load = lambda _, folder: models and shardwise.load(Path(folder, SHARDS), models, optimizers)
+            with self.register_load_state_pre_hook(load):
+                super().load_state(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[tuple[list[nn.Module], list[Optimizer]]]:
+        """Hide the models and optimizers from accelerate, which would take the main process's shards for the whole."""
+        models, optimizers, self._models, self._optimizers = self._models, self._optimizers, [], []
+        try:
+            yield models, [optimizer.optimizer for optimizer in optimizers]
+        finally:
+            self._models, self._optimizers = models, optimizers

@@ -1,0 +1,149 @@
+"""`transformers.Trainer`, sharded. Every method here with a leading underscore overrides one of its internals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import shardwise
+from shardwise.checkpoint.optional import is_peft, require
+from shardwise.errors import ShardingError
+from shardwise.integrations._common import SHARDS, is_sharded, options_for_shard
+
+if TYPE_CHECKING:
+    import transformers
+else:
+    transformers = require("transformers")
+
+from shardwise.integrations.accelerate import Accelerator
+
+__all__ = ["Trainer"]
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` that shards its model, in place, when it first trains or evaluates.
+
+        trainer = Trainer(model, args, train_dataset=data, sharding={"strategy": "keep"})
+        trainer.train()
+        trainer.save_model("tuned")
+
+    Call `train`, `evaluate`, `predict` and `save_model` on every rank. To shard another trainer, list this one
+    first: `class Sharded(Trainer, transformers.Seq2SeqTrainer)`.
+
+    Args:
+        sharding: Options of `shardwise.shard`. The other arguments are those of `transformers.Trainer`.
+    """
+
+    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self.sharding = options_for_shard(sharding)
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The Trainer names the class of its accelerator itself, so that one object is given ours afterwards."""
+        if self.args.fsdp or self.args.deepspeed:
+            raise ShardingError("shardwise takes the place of `fsdp` and `deepspeed`. Remove them from the arguments.")
+        if self.args.n_gpu > 1:
+            raise ShardingError(
+                f"This one process would use {self.args.n_gpu} GPUs through DataParallel. Start one for each, with "
+                f"torchrun --nproc-per-node {self.args.n_gpu}."
+            )
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Accelerator
+        self.accelerator._take_over(self.sharding)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Shard the model first. By now the Trainer has made its own changes to it."""
+        self.accelerator._shard(self.model)
+        return super().create_optimizer(*args, **kwargs)
+
+    @classmethod
+    def get_optimizer_cls_and_kwargs(cls, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """An optimizer that does not know DTensors, such as Adafactor, gets whole tensors through `ByOwner`."""
+        kind, options = super().get_optimizer_cls_and_kwargs(*args, **kwargs)
+        foreign = isinstance(kind, type) and issubclass(kind, Optimizer) and not kind.__module__.startswith("torch")
+        return _by_owner(kind) if foreign else kind, options
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write whole weights, or a PEFT model's adapter, for `from_pretrained`. No rank holds them all meanwhile."""
+        if not is_sharded(self.model):
+            super().save_model(output_dir, _internal_call)
+            return
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        shardwise.export(folder, self.model)
+        if self.args.should_save:
+            processor = self.processing_class
+            if processor is None:
+                processor = getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Sharding moves it a tensor at a time. Whole, it may not fit."""
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer, extra = _plain(self.optimizer), {"scheduler": self.lr_scheduler.state_dict()}
+        shardwise.save(Path(output_dir, SHARDS), _what_changes(self.model, optimizer), optimizer, extra=extra)
+
+    # A checkpoint with no shards is one of `save_only_model`, or of an unsharded run, and is the Trainer's to load.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not Path(resume_from_checkpoint, SHARDS).exists():  # else the weights come with the optimizer's state
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, SHARDS).exists():
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        optimizer = _plain(self.optimizer)
+        extra = shardwise.load(Path(checkpoint, SHARDS), _what_changes(self.model, optimizer), optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        shards = Path(self.state.best_model_checkpoint, SHARDS)
+        if shards.exists():
+            shardwise.load(shards, _what_changes(self.model, _plain(self.optimizer)))
+        else:
+            super()._load_best_model()
+
+
+def _by_owner(kind: type[Optimizer]) -> type[Optimizer]:
+    class ByOwner(shardwise.optim.ByOwner):  # the Trainer takes anything but a class for a factory
+        def __init__(self, params: Any, **options: Any) -> None:
+            super().__init__(kind, params, **options)
+
+    return ByOwner
+
+
+def _plain(optimizer: Any) -> Optimizer:
+    """The optimizer within accelerate's wrapper."""
+    inner: Optimizer = optimizer.optimizer
+    return inner
+
+
+def _what_changes(model: nn.Module, optimizer: Optimizer) -> nn.Module:
+    """For a PEFT model, a module that holds the same tensors under the same names, less the frozen base weights."""
+    if not is_peft(model):
+        return model
+    kept = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    kept |= {id(value) for value in model.state_dict(keep_vars=True).values() if not isinstance(value, nn.Parameter)}
+    part = nn.Module()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if id(tensor) in kept:
+            owner, (*path, key) = part, name.split(".")
+            for step in path:
+                if step not in dict(owner.named_children()):
+                    owner.add_module(step, nn.Module())
+                owner = owner.get_submodule(step)
+            if isinstance(tensor, nn.Parameter):
+                owner.register_parameter(key, tensor)
+            else:
+                owner.register_buffer(key, tensor)
+    return part
