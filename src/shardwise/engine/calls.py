@@ -19,6 +19,7 @@ class Call:
         self.values = values = _wrapped(unit, values)  # outside autograd
         self.stream = unit.grid.gather_lane.current()  # on which they are ready
         self.pins = 0  # the running modules, and `gathered` blocks, that use it
+        self.stays = False  # whether it outlives its pass, as `Settings.stay_whole` asks
         self.writable = False
         self.weights: list[Tensor] | None = None
         self.mask = 0

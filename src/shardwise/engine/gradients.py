@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.engine import replicas
 from shardwise.engine.layout import bits, mask_of
 from shardwise.engine.transfers import Reduce
 from shardwise.engine.unit import Slot, Unit
@@ -34,7 +35,7 @@ class Ledger:
         self.land()
         kept = {index: whole for index in bits(mask) if (whole := unit.slots[index].unsynced) is not None}
         totals = grads | {index: whole.add_(grads[index]) if index in grads else whole for index, whole in kept.items()}
-        reduce = Reduce(unit, mask, totals)
+        reduce = Reduce(unit, mask, totals, replicas.stay_apart(unit))
         for index in kept:
             unit.slots[index].unsynced = None
         self._in_flight = (reduce, mask & ~mask_of(grads), self._next_bit)

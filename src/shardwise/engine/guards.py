@@ -54,6 +54,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             "An optimizer step while the weights are gathered would leave the gathered copies stale. Step outside "
             "the model's forward, and outside `with shardwise.gathered(...):`."
         )
+    if apart := next((slot for slot in slots if slot.unit.replicas_apart and slot.param.grad is not None), None):
+        raise ShardingError(
+            f"The gradient of {apart.name} is not yet averaged over the replicas. Call set_requires_all_reduce(True) "
+            "before the last backward of each optimizer step, and step after that backward."
+        )
     if _torch.in_backward():  # from a parameter's hook, when all ranks are done with it unless they diverge
         if any(unit.settings.divergent for unit in units):
             raise ShardingError("With divergent=True, other ranks may still need a weight. Step after backward.")

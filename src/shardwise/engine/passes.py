@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.engine import replicas
 from shardwise.engine.calls import Call
 from shardwise.engine.gate import Gate, all_gates, gate_of_mesh, summary
 from shardwise.engine.nodes import Flow, track
@@ -121,9 +122,15 @@ class Passes:
         """Finish all communication and drop what is whole, so that shards may be read or written."""
         if self._backward and not _torch.in_backward():
             self._backward_failed(self._backward)
+        self.let_go()
         self._end(keep=False)
         for gate in all_gates():
             gate.recover()
+
+    def let_go(self) -> None:
+        """No unit stays whole for a later pass. All ranks must do this alike."""
+        for call in self.held.values():
+            call.stays = False
 
     def settle(self) -> None:
         """Put the shards back in their modules, and finish the work that a failed pass has left in flight."""
@@ -223,7 +230,10 @@ class Passes:
         def finish() -> None:
             self._backward = None
             try:
+                gates = [gate for gate in all_gates() if gate in self._gates]
                 self._end(keep=False, flush=not _torch.backward_has_targets())
+                for gate in gates:
+                    replicas.reconcile(gate.units)
             finally:
                 self._activity = self._suspended
                 self.recall()
@@ -255,6 +265,13 @@ class Passes:
 
     def call(self, unit: Unit) -> Call:
         """The unit, whole. It stays so until another is gathered, or for as long as it is pinned."""
+        call, settings = self._call(unit), unit.settings
+        call.stays = settings.stay_whole and (
+            _torch.in_backward() or (settings.keep_weights and torch.is_grad_enabled())
+        )
+        return call
+
+    def _call(self, unit: Unit) -> Call:
         backward = _torch.in_backward()
         if backward:
             self._notice_backward()
@@ -315,7 +332,7 @@ class Passes:
 
     def _drop_idle(self, keep: Callable[[Call], bool]) -> None:
         for unit, call in list(self.held.items()):
-            if not call.pins and not keep(call):
+            if not (call.pins or keep(call) or (call.stays and call.shard_versions == unit.versions())):
                 del self.held[unit]
                 call.check_unwritten()
 

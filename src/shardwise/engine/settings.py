@@ -57,6 +57,8 @@ class Settings:
     forward_prefetch: int = 1
     backward_prefetch: Literal["pre", "post"] | None = "pre"
     sync: bool = True  # False inside `no_sync`
+    sync_replicas: bool = True  # False puts off the average over replicas until a backward with True
+    stay_whole: bool = False  # from a backward to the next forward, unless the weights change
     pin_memory: bool = True  # of what is offloaded
     zero_unused: bool = False  # a parameter of a unit that ran gets zeros, and not None, if no rank used it
     divide_by: float | None = None  # the sum of the ranks' gradients; by default, by their number

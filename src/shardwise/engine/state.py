@@ -43,6 +43,7 @@ def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 
 def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    passes.let_go()
     for name, param in _shards_at_rest(module).items():
         value = state_dict.get(prefix + name)
         if isinstance(value, Tensor) and value.shape == param.shape:  # torch itself reports the other cases

@@ -144,8 +144,9 @@ class Reduce(Transfer[dict[int, Tensor]]):
 
     kind = "reduce"
 
-    def __init__(self, unit: Unit, mask: int, grads: dict[int, Tensor]) -> None:
+    def __init__(self, unit: Unit, mask: int, grads: dict[int, Tensor], apart: bool = False) -> None:
         super().__init__(unit, unit.grid.reduce_lane)
+        self._apart = apart  # whether split parameters get their own replica's mean
         device = unit.grid.device
         self._grads = grads
         self._messages = self._layout(mask)
@@ -201,7 +202,9 @@ class Reduce(Transfer[dict[int, Tensor]]):
             else:
                 replicated.append(torch.mul(source, scale, out=_real(chunk)))
         waits = []
-        if scattered:
+        if scattered and self._apart:
+            waits.append(routes.shards.reduce_scatter(sources, scattered, scale * routes.replicas.size))
+        elif scattered:
             waits.append(routes.shards.reduce_scatter(sources, scattered, scale))
             if routes.replicas.size > 1:
                 waits.pop()()  # now, since a later launch could come at another point on each rank

@@ -114,6 +114,7 @@ class Unit:
         self.layouts: dict[Any, Any] = {}  # messages, cached by what they are for
         self.mapping: Mapping | None = None
         self.placed = False  # whether the ranks have settled where its shards lie
+        self.replicas_apart = False  # whether its gradients are still each replica's own
         self._copies = 0
         self._enroll = enroll
         enroll(self)
