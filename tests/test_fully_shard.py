@@ -1,3 +1,4 @@
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ from fsdp_support import (
 from harness import run
 from placed import whole
 from shardwise import ShardingError
+from shardwise.engine import spans
 from shardwise.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -162,6 +164,59 @@ def reduces(rank, world):
 
 def test_divide_factors_hooks_and_custom_reduces_change_the_gradients_as_documented():
     run(reduces, world=4)
+
+
+def replicas_put_off(rank, world):
+    model = composed(Net(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))
+    optimizer = sgd(model)
+    loss_of(model, 0, rank).backward()
+    model.set_requires_all_reduce(False)
+    loss_of(model, 1, rank).backward()
+    own = with_mean_gradients(Net(), world)
+    (sum(loss_of(own, 1, other) for other in range(world) if other // 2 == rank // 2) / 2).backward()
+    assert_same_gradients(model, own)
+    with pytest.raises(ShardingError, match="set_requires_all_reduce"):
+        optimizer.step()
+    model.set_requires_all_reduce(True)
+    loss_of(model, 2, rank).backward()
+    assert_same_gradients(model, with_mean_gradients(Net(), world, range(3)))
+    optimizer.step()
+
+
+def test_the_average_over_replicas_can_wait_for_the_last_backward():
+    run(replicas_put_off, world=4)
+
+
+def kept_for_the_next_forward(rank, world):
+    gathers = []
+
+    def observe(kind, unit, nbytes):
+        gathers[-1] += kind == "gather"
+        return contextlib.nullcontext()
+
+    for reshard, always in ((True, False), (False, False), (False, True)):
+        model, plain = composed(Net(), reshard_after_forward=reshard, transport="c10d"), Net()
+        optimizers = sgd(model), sgd(plain)
+        spans.observers.append(observe)
+        for step in range(3):
+            gathers[:] = [0]
+            for part in range(3):
+                model.set_reshard_after_backward(part == 2 and not always)
+                loss = loss_of(model, 3 * step + part, rank)
+                gathers.append(0)
+                loss.backward()
+                gathers.append(0)
+            assert gathers[:6:2] == [4, 0, 0] and (reshard or not any(gathers[1:]))
+            with_mean_gradients(plain, world, range(3 * step, 3 * step + 3))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        spans.observers.remove(observe)
+        assert_same_weights(model, plain)
+
+
+def test_weights_kept_after_backward_save_the_next_gathers_and_are_never_stale():
+    run(kept_for_the_next_forward)
 
 
 def tuned(rank, world):

@@ -169,6 +169,7 @@ class FSDPModule:
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         passes.recall()  # `to` and its kin must find the shards
+        passes.let_go()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
@@ -192,7 +193,17 @@ class FSDPModule:
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """With False, backwards keep whole gradients on each rank. The next one with True reduces their sum."""
         for settings in self._settings(recurse):
-            settings.sync = bool(requires_gradient_sync)
+            settings.sync = settings.sync_replicas = bool(requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """With False, backwards on a 2-D mesh reduce within each replica. The next one with True averages those."""
+        for settings in self._settings(recurse):
+            settings.sync_replicas = bool(requires_all_reduce)
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """With False, keep whole weights from backward for the next forward. An optimizer step drops them."""
+        for settings in self._settings(recurse):
+            settings.stay_whole = not reshard_after_backward
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """With False, keep whole weights from forward to backward."""
@@ -249,12 +260,6 @@ class FSDPModule:
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Nothing to do: every backward ends with its gradients in place, and any order of passes works."""
-
-    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """Nothing to do: a reduce always spans the replicas, for the same sum. To save traffic, turn off the sync."""
-
-    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
-        """Nothing to do: no whole weight outlives a backward, so that none can be stale. The result is the same."""
 
     def set_modules_to_backward_prefetch(self, modules: list[FSDPModule]) -> None:
         """Nothing to do: the unit that backward needs next is learned from earlier backwards, and prefetched."""
