@@ -40,7 +40,7 @@ class Call:
             weight = tracked[slot] if slot in tracked else value.detach()
             if slot.piece:
                 weight.__class__ = slot.piece.weight_class(not self.writable and _autocast_will_copy(slot))
-            elif not self.writable:
+            elif not self.writable and type(weight) is Tensor:  # a fake tensor must stay one
                 weight.__class__ = FrozenUnderAutocast if slot not in tracked and _autocast_will_copy(slot) else Whole
             if slot.attributes:
                 vars(weight).update(slot.attributes)

@@ -91,7 +91,7 @@ def _as_weight(tensor: Tensor) -> _SavedWeight | None:
     if kind is FrozenUnderAutocast:
         with _torch.subclasses_as_plain():
             return _as_weight(tensor.detach())
-    if (kind is not Tensor and kind is not Whole) or tensor.layout is not _STRIDED:
+    if (kind is not Tensor and kind is not Whole and kind is not _torch.FakeTensor) or tensor.layout is not _STRIDED:
         return _as_piece(tensor) if issubclass(kind, DTensor) else None
     origin = getattr(tensor.untyped_storage(), "shardwise_origin", None)
     if origin is not None:

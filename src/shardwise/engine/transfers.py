@@ -221,7 +221,7 @@ class Reduce(Transfer[dict[int, Tensor]]):
         if not present:
             return torch.zeros(ranks * message.length, dtype=dtype, device=device)
         if len(grads) == 1:
-            return present[0].to(dtype, memory_format=torch.contiguous_format).contiguous().view(-1)
+            return _flat(present[0], dtype, ranks * message.length)
         common = present[0].dtype if all(grad.dtype is present[0].dtype for grad in present) else dtype
         wholes = [
             torch.zeros(slots[index].rows.shape, dtype=common, device=device) if grad is None else grad.to(common)
@@ -243,6 +243,17 @@ class Reduce(Transfer[dict[int, Tensor]]):
                 shards[index] = shard if shard.dtype is slot.dtype else shard.to(slot.dtype)
         self._grads, self._chunks, self._on_host = {}, [], []
         return shards
+
+
+def _flat(grad: Tensor, dtype: torch.dtype, padded: int) -> Tensor:
+    """If it has to be copied, it is padded in the same copy, which spares the transport a second one."""
+    if grad.dtype is dtype and grad.is_contiguous():
+        return grad.view(-1)
+    flat = grad.new_empty(padded, dtype=dtype)
+    flat[: grad.numel()].view_as(grad).copy_(grad)
+    if padded > grad.numel():
+        flat[grad.numel() :].zero_()
+    return flat
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

@@ -43,7 +43,8 @@ class Transport:
         with self._one_launch(len(buffers)):
             for buffer in buffers:
                 raw = buffer.view(torch.uint8)  # backends refuse some dtypes
-                _torch.all_gather_single(raw, raw.view(self.size, -1)[self.rank], group=self.group)
+                each = raw.numel() // self.size
+                _torch.all_gather_single(raw, raw.narrow(0, self.rank * each, each), group=self.group)
         return _done
 
     def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
