@@ -1,0 +1,79 @@
+"""One rank of a job that is not there: the fake process group, and fake tensors whose bytes are counted."""
+
+import collections
+import contextlib
+import weakref
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeWork
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
+
+from shardwise.device import Lane
+from shardwise.transport.c10d import Transport
+
+
+@contextlib.contextmanager
+def fake_job(ranks):
+    """Be rank 0, which holds the most rows. shardwise makes the calls that it would on NCCL, at the same times."""
+    make = Transport.__init__
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    with mock.patch.object(Transport, "__init__", lambda self, group, _: make(self, group, "nccl")):
+        with mock.patch.object(Lane, "has_stream", True):
+            yield
+    dist.destroy_process_group()
+
+
+class Counting(FakeTensorMode):
+    """Fake tensors, with the bytes that real ones would hold, and the collectives that they would pass through."""
+
+    def __init__(self):
+        super().__init__(allow_non_fake_inputs=True)
+        self.live = self.peak = 0
+        self.launches = collections.Counter()
+        self.collective_bytes = 0  # of whole messages: a gather's output, a reduce's input
+        self._sizes = {}
+        self._inside = False
+
+    def start_over(self):
+        self.peak, self.collective_bytes = self.live, 0
+        self.launches.clear()
+
+    @contextlib.contextmanager
+    def counting(self):
+        def resize_(storage, nbytes, resize=torch.UntypedStorage.resize_):  # how FSDP2 frees
+            self._note(resize(storage, nbytes))
+            return storage
+
+        with self, mock.patch.object(torch.UntypedStorage, "resize_", resize_):
+            yield self
+
+    def dispatch(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            self.launches[func.name()] += 1
+            sides = [sum(leaf.nbytes for leaf in tree_leaves(side) if torch.is_tensor(leaf)) for side in args[:2]]
+            self.collective_bytes += max(sides)
+            work = FakeWork().boxed()
+            return work if len(func._schema.returns) == 1 else (args[0], work)
+        inner, self._inside = self._inside, True  # an operation is faked by others, where a GPU has one kernel
+        try:
+            result = super().dispatch(func, types, args, kwargs)
+        finally:
+            self._inside = inner
+        for leaf in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(leaf, FakeTensor) and leaf.fake_device.type != "meta" and not inner:
+                self._note(leaf.untyped_storage())
+        return result
+
+    def _note(self, storage):
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._forget, id(storage)).atexit = False
+        self.live += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, self.live)
+
+    def _forget(self, key):
+        self.live -= self._sizes.pop(key)
