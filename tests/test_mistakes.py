@@ -86,7 +86,7 @@ def a_weight_changed_between_forward_and_backward(rank, world, transport):
         for change in (torch.optim.AdamW(model.parameters(), fused=True).step, model.layers[1].shrink.weight.detach().zero_):
             loss = model(batch(rank)).sum()
             change()
-            with pytest.raises(ShardingError, match="modified by an inplace operation since the forward"):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
 
 

@@ -26,6 +26,14 @@ class Call:
         self.shard_versions = unit.versions()
         self._versions = [_torch.version(value) for value in values]
 
+    @property
+    def copied(self) -> bool:
+        """Whether the values take memory of their own, as opposed to being the shards themselves."""
+        unit, slots = self.unit, self.unit.slots
+        if unit.settings.offload or unit.settings.precision.compute:
+            return True
+        return unit.mapping is None and any(slot.split for slot in slots)
+
     def track(self, launch: Launch, after: int | None) -> int | None:
         """Make `weights`, whose gradients flow to the shards. See `nodes.track` for `after` and the result."""
         unit, values = self.unit, self.values

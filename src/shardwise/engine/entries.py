@@ -102,9 +102,11 @@ _torch.never_compiled_itself(_original)
 
 def _inner_forward(name: str) -> Callable[..., Any]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self._parameters) is dict:  # its unit is running; dynamo traces through this branch
+        if type(self._parameters) is not dict:
+            return _run_forward(self, args, kwargs)
+        if self._shardwise.own_methods:
             return _original(self, name, args, kwargs)
-        return _run_forward(self, args, kwargs)
+        return type(self).forward(self, *args, **kwargs)  # the usual case: its unit is running. Dynamo traces this.
 
     return forward
 
@@ -217,14 +219,13 @@ class _Frame:
         # A rank whose pass needs nothing still has to serve the others. Inside `gathered`, one may compute alone.
         if self.outermost and self.computes and not passes.blocks:
             passes.gate(gate_of_mesh(site.grid.mesh), site.settings.divergent)
-        if self.is_forward and not site.settings.keep_weights:
-            self.hooked = saved.push_hooks(site.is_boundary)
 
     @_torch.never_compiled
     def anchor(self, output: Any) -> Any:
         """Make sure that a backward from here is seen, where it might touch no node or hook of ours."""
         settings = self.site.settings
-        if self.outermost and (settings.divergent or settings.keep_weights) and not passes.blocks:
+        unhooked = settings.keep_weights or self.site.grid.gathers_in_place
+        if self.outermost and (settings.divergent or unhooked) and not passes.blocks:
             gate = gate_of_mesh(self.site.grid.mesh)
             for leaf in _torch.tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
@@ -270,6 +271,10 @@ class _Forward(_Frame):
             call.pins += 1
             self._calls += (call,)
         self._undo = self._region.fill(weights)
+        if not site.settings.keep_weights:
+            copies = not site.grid.gathers_in_place or any(call.copied for call in self._calls)
+            copies = copies or torch.is_autocast_enabled(site.grid.device.type)
+            self.hooked = saved.push_hooks(site.is_boundary, copies)
         precision = site.settings.precision
         dtype = None
         if precision.compute is not None:

@@ -83,6 +83,9 @@ class Gate:
         """Nothing is sent until the first need, or the end."""
         self.recover()
         self._activity, self._refused = activity, False
+        if activity.kind != CALL:
+            for unit in self.units:
+                unit.show_changes()
         self._flags = _DIVERGENT if divergent or self.joined else 0
 
     def begin_again(self, activity: Activity) -> None:

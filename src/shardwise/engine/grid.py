@@ -33,6 +33,7 @@ class Grid:
         else:
             shards, replicas = _ranks_along(mesh, -1), _ranks_along(mesh, 0) if mesh.ndim == 2 else alone
         self.routes = Routes.connect(team, shards, replicas, share_memory)
+        self.gathers_in_place = self.routes.shards.size == 1 or self.routes.shards.shares_memory
         self.gather_lane: Lane = new_lane(self.device)
         self.reduce_lane: Lane = new_lane(self.device)
 

@@ -77,6 +77,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @_torch.untraced
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     # Fused and foreach optimizers leave a DTensor's version as it was, and backward relies on it.
-    stepped = [slot.param for slot in _sharded(optimizer) if slot.param.grad is not None]
+    stepped = [slot for slot in _sharded(optimizer) if slot.param.grad is not None]
     if stepped:
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version([slot.param for slot in stepped])
+    if not _torch.in_backward():
+        for unit in {slot.unit for slot in stepped}:
+            unit.show_changes()

@@ -55,7 +55,7 @@ def track(flow: Flow, make_wholes: Callable[[], Sequence[Tensor]], after: int | 
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flow: Flow, *params: Tensor) -> Tensor:
-        ctx.flow = flow
+        ctx.flow, ctx.params = flow, params
         return _token(flow)
 
     @staticmethod
@@ -70,6 +70,8 @@ class _Start(torch.autograd.Function):
         grads = [as_gradient(slot, shards.pop(slot.index)) if mask >> slot.index & 1 else None for slot in flow.slots]
         if torch.is_grad_enabled():
             grads = [g if g is None else _final(s.name, s.param, g) for s, g in zip(flow.slots, grads, strict=True)]
+        elif not _torch.backward_has_targets():
+            grads = [_unless_first(param, grad) for param, grad in zip(ctx.params, grads, strict=True)]
         return None, *grads
 
 
@@ -109,6 +111,14 @@ class _Final(torch.autograd.Function):
 _start: Callable[..., Tensor] = _Start.apply
 _wait: Callable[..., Sequence[Tensor]] = _Wait.apply
 _final: Callable[..., Tensor] = _Final.apply
+
+
+def _unless_first(param: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Where autograd would only store the gradient, do that here: its `detach` of a DTensor takes 30 microseconds."""
+    if param.is_leaf and param.grad is None and param.requires_grad and not any(_torch.gradient_hooks(param)):
+        param.grad = grad
+        return None
+    return grad
 
 
 def _token(flow: Flow) -> Tensor:

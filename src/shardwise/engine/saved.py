@@ -32,15 +32,15 @@ class _SavedWeight(NamedTuple):
     spec: _torch.DTensorSpec | None = None  # of the DTensor around it, under tensor parallelism
 
 
-def push_hooks(at_unit: bool) -> bool:
-    """Returns whether hooks were pushed, and have to be popped.
+def push_hooks(at_unit: bool, copies: bool) -> bool:
+    """Returns whether hooks were pushed, and have to be popped. Weights that are not `copies` cost nothing to keep.
 
     Under checkpointing's hooks they are pushed only at units. A recomputation enters those just as the forward
     did, so checkpointing is shown the same tensors both times.
     """
     outer = _torch.top_saved_hooks()
     if outer is None:
-        if not _torch.saved_hooks_allowed():  # inside torch.func
+        if not copies or not _torch.saved_hooks_allowed():  # torch.func forbids them
             return False
         _torch.push_saved_hooks(_pack, _unpack)
         return True

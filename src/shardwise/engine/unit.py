@@ -60,6 +60,7 @@ class Slot:
         self.shared_rows: Tensor | None = None  # in shared memory: this rank's rows, and all the rows
         self.shared_whole: Tensor | None = None
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
+        self.version_shown = _torch.version(param)
         self.hold(param)
         unit.slots.append(self)
         unit.has_pieces |= piece is not None
@@ -136,6 +137,14 @@ class Unit:
 
     def versions(self) -> list[int]:
         return [_torch.version(slot.param) for slot in self.slots]
+
+    def show_changes(self) -> None:
+        """Pass the shards' changes on to the whole weights that are views of them, where autograd looks for them."""
+        if self.grid.gathers_in_place:
+            for slot, version in zip(self.slots, self.versions(), strict=True):
+                if version != slot.version_shown:
+                    slot.version_shown = version
+                    torch.autograd.graph.increment_version(slot.local if slot.shared_whole is None else slot.shared_whole)
 
     def refresh(self) -> bool:
         """Catch up with what the user has done to the parameters. Returns whether shards have left shared memory."""

@@ -26,6 +26,7 @@ class Transport:
     """
 
     name = "c10d"
+    shares_memory = False
     pack_below = 1 << 20  # bytes a rank, under which a copy costs less than a message
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:

@@ -80,7 +80,7 @@ class SharedMemory(PointToPoint):
     """
 
     name = "shared memory"
-    pack_below = 32 << 10
+    shares_memory = True
 
     def __init__(self, team: Team, group: dist.ProcessGroup) -> None:
         super().__init__(group, team.backend)

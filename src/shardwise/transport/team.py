@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -52,7 +53,8 @@ class Team:
         if ranks not in self._groups:
             # The watch raises at the timeout, and knows more than the backend does, so the backend's comes later.
             timeout = self._timeout + timedelta(seconds=30)
-            self._groups[ranks] = _torch.private_group(ranks, self.backend, timeout)
+            with _threads_wait_their_turn() if self.backend == "gloo" else contextlib.nullcontext():
+                self._groups[ranks] = _torch.private_group(ranks, self.backend, timeout)
         return self._groups[ranks]
 
     def exchange(self, value: V, what: str, bits: int = 0) -> tuple[dict[V, int], int]:
@@ -126,3 +128,18 @@ class Team:
 
 def _lowest(members: int) -> int:
     return (members & -members).bit_length() - 1
+
+
+@contextlib.contextmanager
+def _threads_wait_their_turn() -> Iterator[None]:
+    """Threads that start in this block will not preempt a running one when they wake.
+
+    Gloo's socket thread spins on a lock that a send holds. If it takes the sender's core, it spins for a whole time
+    slice, which costs milliseconds a message wherever every core has a rank.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):  # Linux alone has the policy
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
