@@ -67,7 +67,9 @@ def draw_path(shape, sides):
     """`shape` decides which units run, and `sides` only which parameters inside them."""
     hows = ["call"] * 5 + ["read", "part", "no_grad", "checkpoint", "reentrant"]
     in_order = shape.random() < 0.5
-    indexes = [i for i in range(5) if shape.random() < 0.8] if in_order else shape.choices(range(5), k=shape.randint(0, 6))
+    indexes = (
+        [i for i in range(5) if shape.random() < 0.8] if in_order else shape.choices(range(5), k=shape.randint(0, 6))
+    )
     steps = [(shape.choice(hows), index) for index in indexes]
     return [(how, index, (shape if how == "read" else sides).randrange(2)) for how, index in steps]
 

@@ -77,7 +77,11 @@ def different_models_or_options_are_named(rank, world, transport):
     frozen = Stack()
     frozen.last.bias.requires_grad_(not odd)
     for model, options, words in (
-        (Stack(lambda: Layer(hidden=7 + odd)), {}, r"rank 0 has parameter layers.0.expand.weight \(\[7, 6\].*rank 2 .*\[8"),
+        (
+            Stack(lambda: Layer(hidden=7 + odd)),
+            {},
+            r"rank 0 has parameter layers.0.expand.weight \(\[7, 6\].*rank 2 .*\[8",
+        ),
         (Stack(depth=3 + odd), {}, "rank 2 has parameter layers.3.norm.weight"),
         (frozen, {}, r"rank 2 has parameter last.bias .*frozen"),
         (Stack(), {"divergent": odd}, "rank 0 has divergent=False; rank 2 has divergent=True"),
@@ -225,6 +229,22 @@ def test_at_the_timeout_every_rank_raises_and_names_the_missing_one(transport):
     for result in outcomes(wait_for_a_slow_rank, transport, 8, world=3, timeout=6):
         assert isinstance(result.error, RankError), result.report
         assert "Timed out after 6 s" in str(result.error) and "waiting for rank 1," in str(result.error)
+
+
+def come_late_or_never(rank, world, dies):
+    dist.barrier()
+    if rank == 1:
+        time.sleep(2)
+        if dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+    shardwise.shard(Stack(), warn_after=0.5)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_rank_that_is_missing_from_the_first_shard_call_is_named(dies):
+    for result in outcomes(come_late_or_never, dies, world=3, seconds=30)[::2]:
+        assert "waiting for rank 1" in result.output
+        assert "rank 1 died" in str(result.error) if dies else result.ok
 
 
 def maps():

@@ -58,7 +58,9 @@ def measure(rank, world):
                 del loss
         gradients = sum(p.grad.to_local().nbytes for p in model.parameters() if p.grad is not None)
         assert gradients == (0 if "frozen" in case else DEPTH * UNIT // world)
-        found[case] = [n / UNIT for n in (live.peaks["forward"], live.peaks["backward"] - gradients, live.end - gradients)]
+        found[case] = [
+            n / UNIT for n in (live.peaks["forward"], live.peaks["backward"] - gradients, live.end - gradients)
+        ]
     return found
 
 

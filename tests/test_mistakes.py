@@ -83,7 +83,10 @@ def a_weight_changed_between_forward_and_backward(rank, world, transport):
     for strategy in ("full", "keep"):
         _, model = pair(transport=transport, strategy=strategy)
         backprop(model, batch(rank))
-        for change in (torch.optim.AdamW(model.parameters(), fused=True).step, model.layers[1].shrink.weight.detach().zero_):
+        for change in (
+            torch.optim.AdamW(model.parameters(), fused=True).step,
+            model.layers[1].shrink.weight.detach().zero_,
+        ):
             loss = model(batch(rank)).sum()
             change()
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):

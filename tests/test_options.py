@@ -157,7 +157,10 @@ def exempt_modules_compute_in_their_own_dtype(rank, world, transport):
             return super().forward(x)
 
     build = lambda: Stack(lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), Probe(WIDTH, WIDTH)), depth=1)
-    for precision, dtype in ((BF16, torch.bfloat16), (dataclasses.replace(BF16, exempt=[Probe, nn.BatchNorm1d]), torch.float)):
+    for precision, dtype in (
+        (BF16, torch.bfloat16),
+        (dataclasses.replace(BF16, exempt=[Probe, nn.BatchNorm1d]), torch.float),
+    ):
         _, model = pair(build, transport=transport, precision=precision, recompute=True)
         model.layers[0][0].register_forward_pre_hook(lambda norm, _: seen.append((norm.weight.dtype,)))
         seen.clear()
@@ -198,7 +201,10 @@ def frozen_parameters_cost_no_gradient_traffic(rank, world, transport):
     _, model = pair(transport=transport)
     model.requires_grad_(False).layers[0].norm.requires_grad_(True)
     assert moved(steady_events(model, rank), "reduce") == 2 * WIDTH * 4
-    assert [name for name, grad in grads(model).items() if grad is not None] == ["layers.0.norm.weight", "layers.0.norm.bias"]
+    assert [name for name, grad in grads(model).items() if grad is not None] == [
+        "layers.0.norm.weight",
+        "layers.0.norm.bias",
+    ]
 
 
 def gathers(events):
@@ -210,7 +216,7 @@ def a_unit_is_gathered_twice_a_step_or_once_if_kept_and_recomputation_adds_none(
     forward = ["Stack (root)", "layers.0", "layers.1", "layers.2"]
     for options, backward in (({}, ["layers.1", "layers.0"]), ({"recompute": True}, ["layers.1", "layers.0"])):
         assert gathers(steady_events(pair(transport="c10d", **options)[1], rank)) == forward + backward
-    assert gathers(steady_events(pair(transport="c10d", strategy="keep")[1], rank)) == forward
+        assert gathers(steady_events(pair(transport="c10d", strategy="keep", **options)[1], rank)) == forward
 
 
 @on_two

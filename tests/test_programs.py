@@ -293,7 +293,7 @@ class Assorted(Layer):
         self.phase = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
         self.turn = nn.Parameter(torch.tensor(1 + 1j))
         self.fine = nn.Parameter(torch.randn(WIDTH, dtype=torch.float64))
-        self.codes = nn.Parameter(torch.arange(WIDTH, dtype=torch.int16), requires_grad=False)
+        self.codes = nn.Parameter(torch.arange(WIDTH, dtype=torch.uint8), requires_grad=False)
         self.mask = nn.Parameter(torch.rand(WIDTH) > 0.3, requires_grad=False)
         self.nothing = nn.Parameter(torch.zeros(0, 2))
         self.lookup = nn.Embedding(5, WIDTH, sparse=True)
@@ -365,6 +365,42 @@ def replaced_and_converted_shards_are_noticed(rank, world, transport):
     train_both(plain, model, rank, world)
     assert_same(model.before, plain.before)
     train_both(plain.double(), model.double(), rank, world, data=lambda *key: batch(*key).double())
+
+
+@check
+def assigning_to_data_takes_effect(rank, world, transport):
+    def by_hand(model):
+        backprop(model, batch(0))
+        for param in model.parameters():
+            param.grad.data = param.grad.data.clamp(-0.01, 0.01)
+            param.data = param.data - param.grad
+            param.data -= param.grad
+        model.zero_grad()
+        originals = [param.data for param in model.parameters()]
+        for param in model.parameters():
+            param.data = param.data * 2
+        outputs.append(model(batch(0)))
+        for param, original in zip(model.parameters(), originals, strict=True):
+            param.data = original
+
+    outputs = []
+    matches(rank, world, transport, between=by_hand)
+    torch.testing.assert_close(outputs[1::2], outputs[::2])
+    with pytest.raises(shardwise.ShardingError, match="last.bias is sharded.*write=True"):
+        pair()[1].last.bias.data = torch.ones(5)
+
+
+@check
+def a_returned_weight_that_is_overwritten_leaves_the_shards_in_force(rank, world, transport):
+    def route(model, x):
+        model.leaked = model.layers[0].norm.weight.detach()
+        return through_all(model, x)
+
+    plain, model = pair(lambda: Stack(route=route), transport=transport)
+    with torch.no_grad():
+        model(batch(rank))
+    model.leaked.zero_()
+    train_both(plain, model, rank, world)
 
 
 @check

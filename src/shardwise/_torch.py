@@ -82,6 +82,10 @@ def local_of(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor)._local_tensor
 
 
+def take_local(tensor: DTensor, source: DTensor) -> None:
+    tensor._local_tensor, tensor._spec = source._local_tensor.detach(), source._spec
+
+
 def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
     """Unlike `DTensor.from_local`, this leaves `local` on its device, and takes under 2 microseconds."""
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
@@ -250,6 +254,17 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
         with contextlib.suppress(AttributeError, RuntimeError):
             return cast(timedelta, cast(Any, group._get_backend(device)).options._timeout)
     return dist.constants.default_pg_timeout
+
+
+def has_hung_up(group: dist.ProcessGroup, rank: int) -> bool:
+    """Whether Gloo has seen this rank's connection close. Other backends cannot tell."""
+    if backend_for(group, torch.device("cpu")) != "gloo":
+        return False
+    try:
+        group.recv([torch.empty(1, device="cpu")], rank, 2**30 - 1)  # a tag that nobody sends
+    except RuntimeError:
+        return True
+    return False
 
 
 def abort_group(group: dist.ProcessGroup, backend: str) -> None:

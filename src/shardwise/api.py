@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.engine.choose import Selector, select
-from shardwise.engine.gate import Gate, all_gates, gate_of_mesh
+from shardwise.engine.gate import all_gates, gate_of_mesh
 from shardwise.engine.gathered import whole_weights
 from shardwise.engine.install import install
 from shardwise.engine.materialize import materialize
@@ -25,6 +25,7 @@ from shardwise.engine.status import JOIN, Activity
 from shardwise.engine.survey import Survey, agree
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardingError
+from shardwise.transport.watch import Watch
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -88,6 +89,7 @@ def shard(
         raise TypeError(f"shardwise.shard takes a torch.nn.Module, not a {type(model).__name__}.")
     choices: dict[str, object] = {"transport": transport, "strategy": strategy, "backward_prefetch": backward_prefetch}
     _check_options(choices, precision, forward_prefetch)
+    _set_patience(warn_after)
     if not (isinstance(init, bool) or callable(init)):
         raise TypeError(f"init={init!r}: give a function that takes a module, or False.")
     settings = Settings(
@@ -105,7 +107,6 @@ def shard(
         gate, settings = gate_of_mesh(earlier.grid.mesh), earlier.settings
     else:
         gate = open_gate(model, mesh, device, offload)
-    _set_patience(gate, warn_after)
     with gate.together("shard"):
         methods = _check_methods(model, methods)
         survey = Survey(model, _new_units(model, units), _ignored(model, ignore), settings.precision)
@@ -279,12 +280,12 @@ def _ignored(model: nn.Module, ignore: Iterable[nn.Module | Tensor]) -> set[Tens
     return tensors
 
 
-def _set_patience(gate: Gate, seconds: float | None) -> None:
+def _set_patience(seconds: float | None) -> None:
     given = os.environ.get("SHARDWISE_WARN_AFTER") if seconds is None else seconds
     if given is None:
         return
     with contextlib.suppress(TypeError, ValueError):
         if float(given) > 0:
-            gate.team.watch.warn_after = float(given)
+            Watch.warn_after = float(given)
             return
     raise ValueError(f"warn_after (or SHARDWISE_WARN_AFTER) is {given!r}. Give a number of seconds above 0.")

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.engine import guards, tensor_parallel
+from shardwise.engine.assignment import honour_data_assignment
 from shardwise.engine.entries import intercept
 from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
@@ -33,6 +34,7 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
     Every rank gets rank 0's values, one parameter at a time. What is on the meta device there stays on it.
     """
     guards.watch_optimizers()
+    honour_data_assignment()
     entries = [entry for entries in survey.units.values() for entry in entries]
     across = tensor_parallel.prepare(gate, grid, {entry.name: entry.param for entry in entries}, survey.model)
     tensors = {entry.name: entry.param.is_meta for entry in entries}

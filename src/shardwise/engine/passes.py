@@ -183,7 +183,7 @@ class Passes:
                 call.check_unwritten()
                 if not call.pins:
                     call.weights = None
-            self._drop_idle(lambda call: keep and not call.unit.settings.keep_weights)
+            self._drop_idle(lambda call: keep)
             if flush:
                 self._at_gates(Gate.flush)
             self._at_gates(self._end_at)
@@ -288,10 +288,8 @@ class Passes:
             if call is not None and call.shard_versions:
                 gate.visit(unit)
                 return call
-            idle = [call for call in self.held.values() if not call.pins and call.unit is not unit]
-            kept = idle[-1:] if backward else []  # there, a unit and one nested in it take turns
-            self._drop_idle(kept.__contains__)
-            del idle, kept, call
+            del call
+            self._make_room(unit, backward)
             self.held[unit] = Call(unit, gate.gather(unit))
         return self.held[unit]
 
@@ -329,6 +327,11 @@ class Passes:
         return (self.depth > 0 and threading.get_ident() == self._thread and not _torch.in_backward()) or (
             _torch.computing_gradients()
         )
+
+    def _make_room(self, unit: Unit, backward: bool) -> None:
+        idle = [call for call in self.held.values() if not call.pins and call.unit is not unit]
+        last = idle[-1:] if backward else []  # there, a unit and one nested in it take turns
+        self._drop_idle(lambda call: call.unit.settings.keep_weights or call in last)
 
     def _drop_idle(self, keep: Callable[[Call], bool]) -> None:
         for unit, call in list(self.held.items()):

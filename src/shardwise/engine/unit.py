@@ -61,6 +61,7 @@ class Slot:
         self.shared_whole: Tensor | None = None
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
         self.version_shown = _torch.version(param)
+        self.whole_version = 0  # of `shared_whole`, as the engine left it
         self.hold(param)
         unit.slots.append(self)
         unit.has_pieces |= piece is not None
@@ -144,7 +145,9 @@ class Unit:
             for slot, version in zip(self.slots, self.versions(), strict=True):
                 if version != slot.version_shown:
                     slot.version_shown = version
-                    torch.autograd.graph.increment_version(slot.local if slot.shared_whole is None else slot.shared_whole)
+                    slot.whole_version += 1
+                    view = slot.local if slot.shared_whole is None else slot.shared_whole
+                    torch.autograd.graph.increment_version(view)
 
     def refresh(self) -> bool:
         """Catch up with what the user has done to the parameters. Returns whether shards have left shared memory."""
@@ -156,6 +159,9 @@ class Unit:
             return False
         moved = False
         for slot in self.slots:
+            if slot.shared_whole is not None and _torch.version(slot.shared_whole) != slot.whole_version:
+                slot.whole_version = _torch.version(slot.shared_whole)
+                self.mapping.discard_stray_writes()  # to a weight that a forward has returned
             if slot.mirrored:
                 slot.enter_shared_memory()
             elif slot.shared_rows is not None and slot.local.data_ptr() != slot.shared_rows.data_ptr():

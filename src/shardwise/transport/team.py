@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise.transport import links
+from shardwise.transport.roll_call import roll_call
 from shardwise.transport.watch import Watch, name_ranks
 
 V = TypeVar("V", bound=Hashable)
@@ -38,9 +39,12 @@ class Team:
         self.on_abort: list[Callable[[], None]] = []
         self._timeout = _torch.group_timeout(world)
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
-        self.group = self.subgroup(ranks)
         seconds = self._timeout.total_seconds()
-        if self.size > 1 and self.backend != "fake":
+        connects = self.size > 1 and self.backend != "fake"
+        if connects:
+            roll_call(ranks, Watch.warn_after, seconds)
+        self.group = self.subgroup(ranks)
+        if connects:
             self._tree, alarms = links.grow(self.group.get_group_store(), self.rank, self.size, 2, seconds)
             self._speaks_for = 1 << self.rank
         else:  # the fake backend's other ranks do not exist, and agree with everything

@@ -42,8 +42,9 @@ class Watch:
     not taken for dead.
     """
 
+    warn_after = 60.0  # seconds; one value for the process
+
     def __init__(self, tree: Tree, rank: int, ranks: Sequence[int], timeout: float, abort: Callable[[], None]) -> None:
-        self.warn_after = 60.0
         self._timeout = timeout
         self._rank, self._ranks = rank, ranks
         self._links = tree.links
@@ -147,7 +148,7 @@ class Watch:
                 self._abort()
             return
         what, since = waiting or ("", now)
-        long = bool(what) and now - since > min(self.warn_after, self._timeout, 20) / 4
+        long = bool(what) and now - since > min(Watch.warn_after, self._timeout, 20) / 4
         own = {what: 1 << self._rank} if long else {}
         for link in self._links:
             news = self._waiters(own, but=link)
@@ -157,7 +158,7 @@ class Watch:
         if not long:
             return
         if self._next_warning[0] != since:
-            self._next_warning = (since, self.warn_after)
+            self._next_warning = (since, Watch.warn_after)
         if now - since > self._timeout:
             self.fail(f"Timed out after {self._timeout:.0f} s, the process group's timeout, {self._facts(own)}")
         elif now - since > self._next_warning[1]:
