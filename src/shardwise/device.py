@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -153,3 +154,52 @@ def new_lane(device: torch.device) -> Lane:
     if getattr(streams, "Stream", torch.cpu.Stream) is torch.cpu.Stream:
         return Lane()
     return StreamLane(streams, device)
+
+
+class Clock:
+    """Tells the time as the device's work sees it. Without streams that is the host's time."""
+
+    def stamp(self) -> Any:
+        return time.perf_counter()
+
+    def between(self, earlier: Any, later: Any) -> float:
+        """Seconds. It may wait until the device has reached `later`."""
+        return float(later - earlier)
+
+
+class StreamClock(Clock):
+    """A stamp is an event on the current stream, so taking one does not hold the host."""
+
+    def __init__(self, streams: Any, device: torch.device) -> None:
+        self._streams = streams
+        self._device = device
+
+    def stamp(self) -> Any:
+        event = self._streams.Event(enable_timing=True)
+        event.record(self._streams.current_stream(self._device))
+        return event
+
+    def between(self, earlier: Any, later: Any) -> float:
+        earlier.synchronize()
+        later.synchronize()
+        return max(float(earlier.elapsed_time(later)), 0) / 1000
+
+
+def new_clock(device: torch.device) -> Clock:
+    streams = torch.get_device_module(device.type)
+    return StreamClock(streams, device) if hasattr(getattr(streams, "Event", None), "elapsed_time") else Clock()
+
+
+def memory_gauge(device: torch.device) -> tuple[str, Callable[[], int]]:
+    """What can be known of the memory in use there, in words, and a function that reads it in bytes."""
+    module = torch.get_device_module(device.type)
+    if hasattr(module, "memory_allocated"):
+        return "tensors on the device", lambda: int(module.memory_allocated(device))
+    if os.path.exists("/proc/self/statm"):
+        return "resident memory of the process", _resident_bytes
+    return "not available on this system", lambda: 0
+
+
+def _resident_bytes() -> int:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read(128).split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
-from shardwise.engine import saved
+from shardwise.engine import saved, spans
 from shardwise.engine.calls import Call
 from shardwise.engine.casts import Cast
 from shardwise.engine.gate import gate_of_mesh
@@ -256,6 +256,7 @@ class _Forward(_Frame):
     _undo: list[Any] | None = None
     _cast: Cast | None = None
     _calls: tuple[Call, ...] = ()
+    _span: Any = None
 
     @_torch.never_compiled
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -275,6 +276,10 @@ class _Forward(_Frame):
             copies = not site.grid.gathers_in_place or any(call.copied for call in self._calls)
             copies = copies or torch.is_autocast_enabled(site.grid.device.type)
             self.hooked = saved.push_hooks(site.is_boundary, copies)
+        if site.is_boundary and spans.watched():
+            self._unit = site.unit or next(iter(weights), None)
+            self._span = spans.span("recompute" if _torch.in_backward() else "forward", self._unit)
+            self._span.__enter__()
         precision = site.settings.precision
         dtype = None
         if precision.compute is not None:
@@ -293,9 +298,13 @@ class _Forward(_Frame):
         dtype = precision.output if site.is_root else site.exempt_dtype and precision.compute
         if dtype is not None:
             output = Cast(dtype)(output)
+        if self._span is not None:
+            spans.mark_backward(self._unit, output)
         return self.anchor(output)
 
     def release(self, check: bool) -> None:
+        if self._span is not None:
+            self._span.__exit__(None, None, None)
         calls, self._calls = self._calls, ()
         for call in calls:
             call.pins -= 1

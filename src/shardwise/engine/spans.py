@@ -20,8 +20,26 @@ observers: list[Observer] = []
 _UNOBSERVED = contextlib.nullcontext()
 
 
+def watched() -> bool:
+    return bool(observers) or _torch.profiling()
+
+
 def span(kind: str, unit: Unit | None = None, nbytes: int = 0) -> contextlib.AbstractContextManager[object]:
     return _observed(kind, unit, nbytes) if observers or _torch.profiling() else _UNOBSERVED
+
+
+def mark_backward(unit: Unit | None, output: object) -> None:
+    """A unit's backward is no call that could be wrapped. Observers get an empty span where it begins."""
+
+    @_torch.never_compiled
+    def mark(grad: object) -> None:
+        for observer in observers:
+            with observer("backward", unit, 0):
+                pass
+
+    for leaf in _torch.tree_leaves(output) if observers else ():
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(mark)
 
 
 @contextlib.contextmanager
