@@ -89,3 +89,28 @@ def sharded_tensors_and_merged_meshes(rank, world):
 
 def test_sharded_tensors_give_their_chunks_and_mesh_axes_merge():
     run(sharded_tensors_and_merged_meshes)
+
+
+def test_a_hollow_tensor_takes_any_layout_and_can_be_given_another():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    tensor = _torch.hollow_strided(Hollow, (2, 3), (1, 2), 4, torch.int8)
+    assert (tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_cpu) == ((1, 2), 4, torch.int8, True)
+    _torch.restride_hollow(tensor, (3, 2), (2, 1), 4)
+    assert (tensor.shape, tensor.stride()) == ((3, 2), (2, 1))
+
+
+def test_casts_items_and_grouped_products_dispatch_to_the_named_operators():
+    seen = []
+
+    class Listen(_torch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    one, groups = torch.ones(1), torch.empty(2, 16, 16, dtype=torch.bfloat16, device="meta")
+    with Listen():
+        one.double().item()
+        torch.nn.functional.grouped_mm(groups, groups)
+    assert seen == [_torch.cast_operator, _torch.item_operator, _torch.grouped_product]

@@ -11,6 +11,8 @@ from shardwise.checkpoint.weights import load_weights
 from shardwise.engine.settings import Precision
 from shardwise.errors import CheckpointError, RankError, ShardingError
 from shardwise.optim.clip import clip_grad_norm_
+from shardwise.planning import plan
+from shardwise.profiling import profile
 
 __all__ = [
     "CheckpointError",
@@ -28,6 +30,8 @@ __all__ = [
     "load_weights",
     "no_sync",
     "optim",
+    "plan",
+    "profile",
     "save",
     "shard",
 ]

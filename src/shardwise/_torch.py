@@ -426,3 +426,21 @@ def joined_mesh(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
 def arrived(tensor: Tensor) -> Tensor:
     """The plain result of one of DTensor's collectives, which may still be in flight."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+# ---- tensors without memory
+
+cast_operator = torch.ops.aten._to_copy.default
+item_operator = torch.ops.aten._local_scalar_dense.default
+grouped_product = torch.ops.aten._grouped_mm.default
+
+
+def hollow_strided(cls: type[Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any) -> Tensor:
+    """An instance of a tensor subclass that says it is on the CPU, and has no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=torch.device("cpu"))
+
+
+def restride_hollow(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Change such a tensor's metadata in place, without its subclass hearing of it."""
+    with torch._C._DisableTorchDispatch():
+        tensor.as_strided_(shape, strides, offset)

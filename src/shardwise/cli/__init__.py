@@ -20,6 +20,7 @@ from shardwise.errors import ShardingError
 COMMANDS: list[str] = [  # one a line
     "train",
     "checkpoint",
+    "plan",
 ]
 
 # Their messages say all there is to say. Anything else is a bug, and keeps its traceback.

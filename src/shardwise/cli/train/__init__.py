@@ -21,6 +21,8 @@ from shardwise.cli.launch import end_with_launcher, is_rank, launch
 from shardwise.cli.usage import UsageError, at_least
 from shardwise.device import accelerator_type
 
+PROFILE = Path("shardwise-profile.html")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": at_least(1), "metavar": "N"}
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for checkpoints and the finished model, DIR/model")
     add("--save-every", **count, default=100, help="steps between checkpoints (default: 100)")
     add("--keep", **count, default=2, help="checkpoints to keep (default: 2)")
+    add("--profile", type=Path, nargs="?", const=PROFILE, metavar="FILE", help=f"write a timeline (default: {PROFILE})")
 
 
 def run(args: argparse.Namespace) -> int:

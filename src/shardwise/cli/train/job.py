@@ -102,7 +102,8 @@ def _train(args: Namespace, trainer: Trainer) -> int:
         _say(f"Resuming after step {step} of {steps}.")
     metrics = args.out and _is_first_rank() and folder.Metrics(args.out, step)
 
-    with stop_requests() as requests, _progress(step, steps) as bar:
+    profiled = shardwise.profile(trainer.model, args.profile) if args.profile and step < steps else None
+    with stop_requests() as requests, profiled or contextlib.nullcontext(), _progress(step, steps) as bar:
         while step < steps and not stop:
             started = time.perf_counter()
             torch.manual_seed(hash((args.seed, step, trainer.rank)))  # so that dropout needs no saved state

@@ -1,0 +1,129 @@
+"""What each unit costs on rank 0, which holds the most rows, and what the optimizer does."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.engine.layout import Rows, messages
+from shardwise.planning.hollow import DryRun, Hollow, Layout, Memory
+from shardwise.planning.outline import Unit, Weight
+from shardwise.transport.c10d import PointToPoint, Transport
+from shardwise.transport.shared import SharedMemory
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Group:
+    """How the ranks share a model."""
+
+    shards: int
+    replicas: int
+    transport: type[Transport]
+    offload: bool = False
+
+    def rows(self, weight: Weight) -> Rows:
+        return Rows(tuple(weight.shape), self.shards if weight.shape and weight.shape.numel() else 1, 0)
+
+
+class GatherCost(NamedTuple):
+    whole: int
+    in_flight: int  # more, until it has arrived
+    sent: int
+
+
+class ReduceCost(NamedTuple):
+    gradient: int  # this rank's rows, as they are stored
+    in_flight: int  # whole gradients, their copies, and the rows as they arrive
+    passing: int  # more, during the launch
+    mailbox: int  # this rank's share of one, in shared memory
+    sent: int
+
+
+def shard_bytes(unit: Unit, group: Group) -> int:
+    return sum(group.rows(weight).local_numel * weight.dtype.itemsize for weight in unit.weights)
+
+
+def gather_cost(unit: Unit, group: Group) -> GatherCost:
+    whole, travelling = 0, []
+    for index, weight in enumerate(unit.weights):
+        rows, dtype = group.rows(weight), weight.compute_dtype
+        at_hand = group.transport is SharedMemory if rows.ranks > 1 else not group.offload
+        if not (at_hand and dtype is weight.dtype):
+            whole += rows.ranks * rows.chunk * dtype.itemsize
+        if rows.ranks > 1 and not at_hand:
+            travelling.append((index, dtype, rows.chunk, dtype.itemsize))
+    packed = sent = 0
+    for message in messages(travelling, group.transport.pack_below):
+        nbytes = message.length * message.kind.itemsize
+        packed += nbytes * group.shards * (len(message.members) > 1)
+        sent += nbytes * (group.shards - 1)
+    return GatherCost(whole, packed, sent)
+
+
+def reduce_cost(unit: Unit, group: Group) -> ReduceCost:
+    weights = [weight for weight in unit.weights if weight.trainable]
+    rows = [group.rows(weight) for weight in weights]
+    kinds = [(weight.reduce_dtype, its.ranks) for weight, its in zip(weights, rows, strict=True)]
+    sizes = ((index, kind, rows[index].chunk, kind[0].itemsize) for index, kind in enumerate(kinds))
+    in_flight = sum(weight.whole_bytes for weight in weights)
+    passing = mailbox = sent = 0
+    for message in messages(sizes, group.transport.pack_below):
+        (dtype, ranks), first = message.kind, weights[message.members[0]]
+        chunk = message.length * dtype.itemsize
+        padded = group.transport is Transport and first.shape.numel() != message.length * ranks
+        copy = chunk * ranks * (len(message.members) > 1 or first.compute_dtype is not dtype or padded)
+        parts = chunk * max(ranks - 2, 0) * (group.transport is PointToPoint)  # the first peer's needs no room
+        lingers = ranks > 1 and group.replicas == 1  # before an all-reduce, the rest is over within the launch
+        in_flight += chunk + (copy + parts) * lingers
+        passing += (copy + parts) * (not lingers)
+        mailbox += chunk * (ranks - 1) * (group.transport is SharedMemory)
+        alike = group.shards * group.replicas // ranks  # ranks that all-reduce these rows
+        sent += chunk * (ranks - 1) + 2 * chunk * (alike - 1) // alike
+    gradient = sum(its.chunk * weight.dtype.itemsize for weight, its in zip(weights, rows, strict=True))
+    return ReduceCost(gradient, in_flight, passing, mailbox, sent)
+
+
+class _Meter(DryRun):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def allocate(self, nbytes: int, func: Any, inputs: list[Tensor]) -> Memory:
+        self.live += nbytes
+        self.peak = max(self.peak, self.live)
+        return Memory(nbytes, self._release)
+
+    def _release(self, nbytes: int) -> None:
+        self.live -= nbytes
+
+
+def optimizer_cost(units: Sequence[Unit], group: Group, make: MakeOptimizer, accelerator: bool) -> tuple[int, int]:
+    """The bytes of state, and the most that a step holds beside them. It steps one hollow shard of each shape."""
+    shards = ((group.rows(weight), weight.dtype) for unit in units for weight in unit.weights if weight.trainable)
+    counts = Counter(Layout(rows.local_shape, rows.strides, 0, dtype) for rows, dtype in shards)
+    params: dict[Any, int] = {Hollow.of(layout, Memory()).requires_grad_(): count for layout, count in counts.items()}
+    for param in params:
+        param.grad = Hollow.of(Layout.of(param), Memory())
+    with torch.random.fork_rng(devices=[]), _Meter() as meter:
+        optimizer = make(list(params))
+        for options in optimizer.param_groups:
+            if accelerator and options.get("foreach", False) is None and not options.get("fused"):
+                options["foreach"] = True  # torch's default there
+        optimizer.step()
+    state = sum(count * _bytes_in(optimizer.state.get(param)) for param, count in params.items())
+    scratch = meter.peak - meter.live
+    if any(options.get("foreach") for options in optimizer.param_groups):  # it works on all the shards at once
+        scratch = scratch * sum(count * param.nbytes for param, count in params.items()) // max(_bytes_in([*params]), 1)
+    return state, scratch
+
+
+def _bytes_in(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Tensor))

@@ -1,0 +1,104 @@
+"""A hollow copy of a model, divided into units as `shard` would divide it."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise.engine.choose import Selector, select
+from shardwise.engine.settings import Precision
+from shardwise.engine.survey import Entry, Survey
+from shardwise.errors import ShardingError
+from shardwise.planning.hollow import REAL_UP_TO, Hollow, Layout, Memory
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: torch.Size
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    trainable: bool
+
+    @property
+    def whole_bytes(self) -> int:
+        return self.shape.numel() * self.compute_dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    name: str
+    weights: list[Weight]
+    entries: list[Entry]  # where the copy keeps each weight
+
+
+class Outline:
+    """The user's model is only read."""
+
+    def __init__(self, model: nn.Module, units: Selector | None, precision: Precision) -> None:
+        if any(isinstance(param, DTensor) for param in model.parameters()):
+            raise ShardingError(
+                "shardwise.plan takes the model as it is before sharding. Build one on the meta device."
+            )
+        chosen = select(model, units)
+        survey = Survey(model, chosen, set(), precision)
+        survey.check()
+        if not survey.units:
+            raise ValueError(f"This {type(model).__name__} has no parameters, so there is nothing to shard.")
+        self.precision = precision
+        self.buffer_bytes = sum(b.numel() * _lowered(b.dtype, precision.buffers).itemsize for b in model.buffers())
+        copies: dict[int, Any] = {id(tensor): _without_memory(tensor) for tensor in _tensors_of(model)}
+        try:
+            self.model = copy.deepcopy(model, copies).train()
+        except Exception as error:
+            raise ShardingError(
+                f"shardwise.plan works on a copy.deepcopy of the model, which failed: {error}"
+            ) from error
+        self.units = [
+            Unit(
+                survey.names[module] or f"{type(model).__name__} (root)",
+                [_weight(entry, precision) for entry in entries],
+                [Entry(e.name, e.exempt, [(copies[id(home)], key) for home, key in e.homes]) for e in entries],
+            )
+            for module, entries in survey.units.items()
+        ]
+        # The modules whose call makes units whole, and those units.
+        self.boundaries: dict[nn.Module, list[Unit]] = {copies[id(module)]: [] for module in (model, *chosen)}
+        for unit, entries in zip(self.units, survey.units.values(), strict=True):
+            for module in dict.fromkeys(path[-1] for entry in entries for path in entry.paths):
+                self.boundaries[copies[id(module)]].append(unit)
+        self.exempt = [copies[id(module)] for module, outermost in survey.exempt.items() if outermost]
+
+    def is_block(self, module: nn.Module) -> bool:
+        """Whether `recompute=True` applies to it."""
+        inner = [child for child in module.modules() if child is not module and any(True for _ in child.parameters())]
+        return module is not self.model and bool(inner) and not any(child in self.boundaries for child in inner)
+
+
+def _tensors_of(model: nn.Module) -> list[Tensor]:
+    """Parameters, buffers and plain attributes."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    attributes = [value for value in values if isinstance(value, Tensor)]
+    return [*attributes, *model.buffers(), *model.parameters()]
+
+
+def _without_memory(tensor: Tensor) -> Tensor:
+    if tensor.is_meta or tensor.requires_grad or isinstance(tensor, nn.Parameter) or tensor.numel() > REAL_UP_TO:
+        return Hollow.of(Layout.of(tensor), Memory())
+    return tensor.to("cpu", copy=True)
+
+
+def _weight(entry: Entry, precision: Precision) -> Weight:
+    param = entry.param
+    compute, reduce = (None, None) if entry.exempt else (precision.compute, precision.reduce)
+    dtypes = _lowered(param.dtype, compute), _lowered(param.dtype, reduce)
+    return Weight(param.shape, param.dtype, *dtypes, param.requires_grad)
+
+
+def _lowered(dtype: torch.dtype, to: torch.dtype | None) -> torch.dtype:
+    return to if to and dtype.is_floating_point and dtype.itemsize > 1 else dtype
