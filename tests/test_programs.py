@@ -313,6 +313,24 @@ def large_parameters_travel_alone_whether_or_not_their_rows_divide(rank, world, 
     matches(rank, world, transport, lambda: Stack(lambda: Layer(hidden=40_001), depth=2), steps=2, tolerance=1e-3)
 
 
+class Uneven(nn.Module):
+    """Its one parameter has a gradient of another layout on each rank, and none on the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(7, WIDTH))
+
+    def forward(self, x, rank):
+        uses = [lambda: F.linear(x, self.weight), lambda: x @ self.weight.t().contiguous(), lambda: x]
+        return x + uses[rank]().sin().mean()
+
+
+@check
+def a_parameter_that_travels_alone_may_have_any_gradient_on_each_rank(rank, world, transport):
+    models = pair(lambda: Stack(Uneven, by_rank), units=Uneven, divergent=True, transport=transport)
+    train_both(*models, rank, world)
+
+
 class Recurrent(nn.GRU):
     def __init__(self):
         super().__init__(WIDTH, WIDTH)

@@ -216,12 +216,14 @@ class Reduce(Transfer[dict[int, Tensor]]):
     def _flatten(self, message: Message[tuple[torch.dtype, bool]]) -> Tensor:
         dtype, slots, device = message.kind[0], self.unit.slots, self.unit.grid.device
         grads = [self._grads.get(index) for index in message.members]
-        ranks = slots[message.members[0]].rows.ranks
+        rows = slots[message.members[0]].rows
+        ranks = rows.ranks
+        length = ranks * message.length if len(grads) > 1 or self.unit.grid.routes.shards.pads else rows.numel
         present = [grad for grad in grads if grad is not None]
         if not present:
-            return torch.zeros(ranks * message.length, dtype=dtype, device=device)
+            return torch.zeros(length, dtype=dtype, device=device)
         if len(grads) == 1:
-            return _flat(present[0], dtype, ranks * message.length)
+            return _flat(present[0], dtype, length)
         common = present[0].dtype if all(grad.dtype is present[0].dtype for grad in present) else dtype
         wholes = [
             torch.zeros(slots[index].rows.shape, dtype=common, device=device) if grad is None else grad.to(common)

@@ -27,6 +27,7 @@ class Transport:
 
     name = "c10d"
     shares_memory = False
+    pads = True  # whether it fills up a short source, and so takes one that only some ranks have padded
     pack_below = 1 << 20  # bytes a rank, under which a copy costs less than a message
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
@@ -52,6 +53,7 @@ class Transport:
         """Set each chunk to `scale` times the sum of this rank's part of its source, over the ranks.
 
         Sources are only read. One may be shorter than `size` chunks; what comes of the missing end is undefined.
+        Unless the transport `pads`, it must be equally short on every rank.
         """
         before = 1.0
         if not self.averages and any(source.dtype == torch.float16 for source in sources):
@@ -87,6 +89,7 @@ class Transport:
 class PointToPoint(Transport):
     """For Gloo on the CPU, whose all-gather copies everything twice and whose reduce-scatter is an all-reduce."""
 
+    pads = False
     pack_below = 256 << 10
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
