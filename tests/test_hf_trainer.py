@@ -163,9 +163,16 @@ def the_trainer_takes_an_earlier_optimizer_options_and_bf16():
 @in_a_folder
 def the_trainer_runs_adafactor_by_owner():
     options = {"optim": "adafactor", "learning_rate": 0.01}
-    ddp = trained(transformers.Trainer, llama(), "ddp", save_strategy="no", **options)
-    trained(Trainer, None, "ours", extras={"model_init": lambda: llama()}, **options)
-    assert_alike(trained(Trainer, llama(1), "ours", "ours/checkpoint-2", **options), ddp, tolerance=1e-4)
+
+    def build():
+        return llama()
+
+    options["extras"] = {"model_init": build}
+    ddp = trained(transformers.Trainer, None, "ddp", save_strategy="no", **options)
+    ours = trained(Trainer, None, "ours", **options)
+    assert isinstance(ours.optimizer.optimizer, shardwise.optim.ByOwner)
+    assert_alike(ours, ddp, tolerance=1e-4)
+    assert_alike(trained(Trainer, None, "again", "ours/checkpoint-2", **options), ours, tolerance=0)
 
 
 @in_a_folder

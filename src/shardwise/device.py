@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.errors import ShardingError
@@ -146,7 +147,7 @@ class StreamLane(Lane):
             borrower.wait_stream(owner)
             for tensor in _torch.tree_leaves(tensors):
                 if not tensor.is_cpu:
-                    tensor.record_stream(borrower)
+                    (_torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor).record_stream(borrower)
 
 
 def new_lane(device: torch.device) -> Lane:
