@@ -1,9 +1,11 @@
 # Every target sets up what it needs, in a virtual environment of its own.
 #
 #   make train                   train the built-in model; ARGS="--steps 100" passes flags on
-#   make test                    run the tests; ARGS="tests/test_cli.py -x" passes arguments on
+#   make test                    run the tests; ARGS="tests/test_train.py -x" passes arguments on
 #   make test TORCH=2.11.0       the same on another release of torch, or on TORCH=newest
 #   make bench                   time shardwise beside its peers; ARGS="llama --rounds 5" passes flags on
+#   make test-gpu                parity, races and faults on NCCL; DEVICE=cpu tries the same code with no GPU
+#   make bench-gpu               a model of a billion parameters beside FSDP2
 #   make lint                    check style and types
 #   make format                  fix what can be fixed automatically
 
@@ -15,7 +17,7 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 REQUIREMENT := $(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
 
-.PHONY: train test bench lint format
+.PHONY: train test bench test-gpu bench-gpu lint format
 
 train: $(VENV)/.core
 	$(BIN)/shardwise train $(ARGS)
@@ -25,6 +27,12 @@ test: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

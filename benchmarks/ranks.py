@@ -5,6 +5,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
+import gpus
 from harness import run
 
-__all__ = ["run"]
+__all__ = ["gpus", "run"]

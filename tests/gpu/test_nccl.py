@@ -1,0 +1,252 @@
+"""Parity, races and faults on NCCL. `make test-gpu` runs these; `make test` does not collect them."""
+
+import contextlib
+import copy
+import os
+import signal
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import gpus
+import shardwise
+from harness import outcomes, run
+from parity import Layer, Stack, average_gradients, backprop, batch, sgd
+from shardwise.device import StreamLane
+from shardwise.transport.c10d import Transport
+
+BF16 = shardwise.Precision(torch.bfloat16)
+DELAY_CYCLES = 20_000_000  # about 10 ms, far more than the host needs to queue what follows
+
+
+def wide():
+    """Its matrices get messages of their own under `pack_below`, its vectors are packed, and no rows divide."""
+    return Stack(lambda: Layer(hidden=1031), depth=4)
+
+
+def own_rows(tensor, like):
+    if not like.placements[-1].is_shard():
+        return tensor
+    each = -(-len(tensor) // like.device_mesh.size(-1))
+    return tensor[like.device_mesh.get_coordinate()[-1] * each :][:each]
+
+
+def train(device, step=backprop, build=wide, tolerance=1e-4, around=contextlib.nullcontext, ranks=None, **options):
+    """Four steps beside an unsharded model, with nothing that waits for the device until the end."""
+    ranks = ranks or range(dist.get_world_size())
+    torch.manual_seed(0)
+    plain = build().to(device)
+    data = {(rank, index): batch(rank, index).to(device) for rank in ranks for index in range(4)}
+    with mock.patch.object(Transport, "pack_below", 4096):
+        sharded = shardwise.shard(copy.deepcopy(plain), transport="c10d", device=device, **options)
+        sharded.rank, optimizer = dist.get_rank(), sgd(sharded)
+        for index in range(4):
+            with around(sharded) if index > 1 else contextlib.nullcontext():
+                optimizer.zero_grad()
+                step(sharded, data[sharded.rank, index])
+                optimizer.step()
+    optimizer = sgd(plain)
+    for index in range(4):
+        optimizer.zero_grad()
+        for plain.rank in ranks:
+            step(plain, data[plain.rank, index])
+        average_gradients(plain, len(ranks))
+        optimizer.step()
+    gpus.synchronize()
+    for (name, got), want in zip(sharded.named_parameters(), plain.parameters(), strict=True):
+        assert (got.grad is None) == (want.grad is None), name
+        for ours, theirs in [(got, want)] + [(got.grad, want.grad)] * (want.grad is not None):
+            expected = own_rows(theirs, got).cpu()
+            torch.testing.assert_close(ours.to_local().cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+def accumulate(model, x):
+    with shardwise.no_sync(model) if hasattr(model, "_shardwise") else contextlib.nullcontext():
+        backprop(model, x)
+    first, second = model(2 * x), model(x / 2)
+    first.float().square().mean().backward()
+    second.float().square().mean().backward()
+
+
+def clip(model, x):
+    backprop(model, x)
+    if hasattr(model, "_shardwise"):
+        shardwise.clip_grad_norm_(model.parameters(), 1e6)
+
+
+class OnTwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aside = Layer(hidden=1031), Layer(hidden=1031)
+
+    def forward(self, x):
+        streams = torch.get_device_module(x.device.type)
+        main, side = streams.current_stream(), streams.Stream()
+        side.wait_stream(main)
+        with streams.stream(side):
+            aside = self.aside(x)
+        x_main = self.main(x)
+        main.wait_stream(side)
+        if not x.is_cpu:
+            x.record_stream(side)
+            aside.record_stream(main)
+        return (x_main + aside) / 2
+
+
+CASES = {
+    "full": {},
+    "keep": {"strategy": "keep", "forward_prefetch": 3},
+    "replicate": {"strategy": "replicate"},
+    "recompute": {"recompute": True},
+    "no prefetch": {"forward_prefetch": 0, "backward_prefetch": None},
+    "bf16": {"precision": BF16, "tolerance": 5e-2},
+    "fp16 reduce": {"precision": shardwise.Precision(torch.float16, torch.float16), "tolerance": 1e-2},
+    "offload": {"offload": True},
+    "offload in bf16": {"offload": True, "precision": BF16, "tolerance": 5e-2},
+    "accumulation": {"step": accumulate},
+    "clipping": {"step": clip},
+    "divergent": {"divergent": True, "build": lambda: Stack(route=lambda model, x: model.layers[model.rank % 2](x))},
+    "two streams": {"build": lambda: Stack(OnTwoStreams)},
+}
+
+
+def every_case(rank, world, around=contextlib.nullcontext):
+    device = gpus.start(rank, world)
+    for name, case in CASES.items():
+        print(name)
+        train(device, around=around, **case)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_training_matches_an_unsharded_model(world):
+    run(every_case, world=world, group=False, seconds=180)
+
+
+def on_meshes(rank, world):
+    device = gpus.start(rank, world, bind=True)
+    train(device, mesh=init_device_mesh(device.type, (2, 2)))
+    half = DeviceMesh(device.type, [0, 1])
+    if rank < 2:  # the other two make no call, which would hang a split of the bound group
+        train(device, mesh=half, ranks=[0, 1])
+
+
+def test_hybrid_and_partial_meshes_work_under_a_group_that_is_bound_to_its_device():
+    run(on_meshes, world=4, group=False, seconds=180)
+
+
+# ---- races
+
+
+def delay():
+    if not gpus.ON_CPU:
+        torch.cuda._sleep(DELAY_CYCLES)
+
+
+@contextlib.contextmanager
+def poisoned(model, then=lambda: None):
+    """Fresh memory holds NaN. Around every layer, whatever has just been freed is taken and filled with it."""
+
+    def poison(*_):
+        then()
+        taken = [torch.full((1 << power,), torch.nan, device=device) for power in range(7, 16) for _ in range(4)]
+        del taken
+
+    def after_forward(module, inputs, output):
+        poison()
+        if output.requires_grad:
+            output.register_hook(poison)
+
+    device = next(model.parameters()).device_mesh.device_type
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, False)
+        for layer in model.layers:
+            stack.enter_context(layer.register_forward_hook(after_forward))
+        yield
+
+
+@contextlib.contextmanager
+def late_communication(model):
+    @contextlib.contextmanager
+    def running(lane, running=StreamLane.running):
+        with running(lane):
+            delay()
+            yield
+
+    with poisoned(model), mock.patch.object(StreamLane, "running", running):
+        yield
+
+
+def late_computation(model):
+    return poisoned(model, then=delay)
+
+
+@pytest.mark.parametrize("lateness", [late_communication, late_computation])
+def test_a_late_stream_and_poisoned_memory_change_nothing(lateness):
+    run(every_case, lateness, group=False, seconds=180)
+
+
+def without_waiting(rank, world):
+    device = gpus.start(rank, world)
+    with mock.patch.object(StreamLane, "wait", lambda *_: None):
+        try:
+            train(device, around=late_communication)
+        except AssertionError:
+            return "wrong"
+    return "right"
+
+
+def test_a_removed_wait_shows_wherever_there_are_streams():
+    assert run(without_waiting, group=False, seconds=120) == ["right" if gpus.ON_CPU else "wrong"] * 2
+
+
+@contextlib.contextmanager
+def no_host_waits(model):
+    set_mode = (lambda mode: None) if gpus.ON_CPU else torch.cuda.set_sync_debug_mode
+    set_mode("error")
+    yield
+    set_mode("default")
+
+
+def steady_steps(rank, world):
+    device = gpus.start(rank, world)
+    for name in ("full", "bf16", "recompute", "accumulation", "clipping", "divergent"):
+        train(device, around=no_host_waits, **CASES[name])
+
+
+def test_a_steady_step_never_waits_for_the_device():
+    run(steady_steps, group=False, seconds=120)
+
+
+# ---- faults
+
+
+def lose_a_rank(rank, world):
+    def route(model, x):
+        if rank == 1 and model.step == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        for layer in model.layers:
+            x = layer(x)
+        x.sum().item()  # the others block here, outside the engine
+        return x
+
+    device = gpus.start(rank, world)
+    model = shardwise.shard(Stack(route=route), transport="c10d", device=device)
+    for model.step in range(4):
+        try:
+            backprop(model, batch(rank).to(device))
+        except shardwise.RankError as error:
+            return str(error)
+    return None
+
+
+def test_the_others_name_a_rank_that_died():
+    first, dead, last = outcomes(lose_a_rank, world=3, group=False, seconds=60)
+    assert dead.died
+    for survivor in (first, last):
+        assert survivor.ok, survivor.report
+        assert "rank 1 died" in survivor.value
