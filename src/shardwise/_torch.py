@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.amp.grad_scaler import OptState
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.amp.grad_scaler import OptState
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
