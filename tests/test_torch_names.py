@@ -1,17 +1,176 @@
 """The private and version-dependent names of torch that `shardwise._torch` relies on."""
 
+import inspect
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from harness import run
 from shardwise import _torch
 
+CPU = torch.device("cpu")
 
-def test_a_hollow_view_has_the_geometry_that_it_is_given():
-    class Hollow(torch.Tensor):
-        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
-    view = _torch.hollow_view(Hollow, torch.empty(3, 4, device="meta").t()[1:], torch.device("cpu"))
-    assert (view.shape, view.stride(), view.storage_offset(), view.device.type) == ((3, 3), (1, 4), 1, "cpu")
+class Listen(_torch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_every_name_is_tested_here():
+    names = [name for name, value in vars(_torch).items() if name[0] != "_" and not inspect.ismodule(value)]
+    assert [name for name in names if f"_torch.{name}" not in Path(__file__).read_text()] == []
+
+
+def test_versions_bases_and_owners_follow_views():
+    base = torch.zeros(4)
+    assert _torch.is_sole_owner(base)
+    view = base[1:].add_(1)
+    assert (_torch.version(base), _torch.is_sole_owner(base)) == (1, False)
+    assert _torch.view_base(view) is _torch.view_base(base) is base
+
+
+def test_many_tensors_are_packed_copied_and_walked_in_one_call():
+    tensors = [torch.arange(3.0), torch.ones(2, 1)]
+    assert _torch.chunk_cat(tensors, 0, 2, out=torch.empty(2, 3)).tolist() == [[0, 1, 1], [2, 0, 1]]
+    copies = _torch.tree_map_only(torch.Tensor, torch.zeros_like, {"a": tensors, "b": 1})
+    _torch.copy_each(copies["a"], tensors)
+    assert [float(torch.as_tensor(leaf).sum()) for leaf in _torch.tree_leaves(copies)] == [3, 2, 1]
+
+
+def test_subclasses_can_be_taken_as_plain_and_fake_tensors_recognised():
+    marked = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with _torch.subclasses_as_plain():
+        assert type(marked + 1) is torch.Tensor
+    with torch._subclasses.FakeTensorMode():
+        assert type(torch.ones(1)) is _torch.FakeTensor
+
+
+def test_saved_tensor_hooks_stack_and_are_forbidden_under_torch_func():
+    packed, allowed = [], []
+    hooks = (lambda tensor: packed.append(tensor) or tensor.detach(), lambda tensor: tensor)
+    assert _torch.top_saved_hooks() is None
+    _torch.push_saved_hooks(*hooks)
+    top, _ = _torch.top_saved_hooks(), torch.ones(1, requires_grad=True).sin()
+    _torch.pop_saved_hooks()
+    assert (top, len(packed), _torch.saved_hooks_allowed()) == (hooks, 1, True)
+    torch.func.grad(lambda x: allowed.append(_torch.saved_hooks_allowed()) or x)(torch.ones(()))
+    assert allowed == [False]
+
+
+def test_a_backward_shows_where_it_is_and_calls_back_at_its_end():
+    def note(*_):
+        seen.append((_torch.in_backward(), _torch.computing_gradients(), _torch.backward_has_targets()))
+
+    seen, leaf = [], torch.ones((), requires_grad=True)
+    result = leaf * 2
+    result.register_hook(lambda _: _torch.after_backward(lambda: seen.append("end")) or note())
+    leaf.register_post_accumulate_grad_hook(note)
+    assert [len(table) for table in _torch.gradient_hooks(leaf)] == [0, 1]
+    result.backward(retain_graph=True)
+    torch.autograd.grad(result, leaf)
+    assert seen == [(True, True, False), (True, False, False), "end", (True, True, True), "end"]
+    assert not _torch.in_backward()
+
+
+def test_priorities_decide_which_ready_node_runs_first():
+    order, leaf = [], torch.ones((), requires_grad=True)
+    early, late = leaf * 1, leaf * 2
+    early.grad_fn.register_hook(lambda *_: order.append("early"))
+    late.grad_fn.register_hook(lambda *_: order.append("late"))
+    _torch.set_priority(early.grad_fn, _torch.priority(late.grad_fn) + 1)
+    (early + late).backward()
+    assert order == ["early", "late"]
+
+
+def test_the_engine_can_leave_the_users_modes_and_see_the_profiler():
+    with Listen() as listener, torch.inference_mode(), _torch.outside_user_modes():
+        assert not torch.ones(1).is_inference()
+    assert (listener.seen, _torch.profiling()) == ([], False)
+    with torch.profiler.profile():
+        assert _torch.profiling()
+
+
+@pytest.mark.parametrize(
+    ("mark", "graphs"), [(_torch.never_compiled, 0), (_torch.untraced, 0), (_torch.never_compiled_itself, 1)]
+)
+def test_dynamo_keeps_out_of_marked_functions(mark, graphs):
+    def inner(x):
+        return x.cos()
+
+    def outer(x):
+        torch._dynamo.graph_break()
+        return inner(x.sin())
+
+    torch._dynamo.reset()
+    outer.__code__, found = outer.__code__.replace(), []
+    marked = mark(outer)
+    torch.compile(lambda x: marked(x=x), backend=lambda graph, _: found.append(graph.code) or graph)(torch.ones(1))
+    assert ["cos" in code and "sin" not in code for code in found] == [True] * graphs
+
+
+def test_modules_show_their_hooks_and_an_rnn_forgets_its_weights():
+    rnn = torch.nn.RNN(1, 1, bias=False, nonlinearity="relu")
+    assert isinstance(torch.nn.BatchNorm2d(1), _torch.BatchNorm)
+    assert not _torch.has_forward_hooks(rnn)
+    rnn.register_forward_hook(lambda *_: None)
+    assert _torch.has_forward_hooks(rnn)
+    _torch.forget_cached_weights(rnn)
+    rnn._parameters["weight_ih_l0"] = torch.full((1, 1), 3.0)
+    assert rnn(torch.ones(1, 1))[0].item() == 3
+
+
+def dtensors(rank, world):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    outer, inner, rows = mesh["outer"], mesh["inner"], torch.arange(4.0)
+    assert _torch.can_join(outer, inner)
+    assert not _torch.can_join(outer, outer)
+    joined = _torch.joined_mesh(outer, inner)
+    spec = _torch.dtensor_spec(joined, [_torch.strided_rows(2), Shard(0)], rows.shape, rows.dtype)
+    local = rows[2 * (rank % 2) + rank // 2][None]
+    tensor = _torch.make_dtensor(local, spec)
+    assert isinstance(_torch.spec_of(tensor), _torch.DTensorSpec)
+    assert _torch.local_of(tensor) is local
+    assert torch.equal(tensor.full_tensor(), rows)
+    _torch.take_local(tensor, tensor * 2)
+    assert torch.equal(tensor.full_tensor(), 2 * rows)
+    on_its_way = distribute_tensor(rows, inner, [Shard(0)]).redistribute(placements=[Replicate()], async_op=True)
+    assert type(_torch.arrived(_torch.local_of(on_its_way))) is torch.Tensor
+
+
+def test_dtensors_can_be_made_opened_and_laid_over_joined_meshes():
+    run(dtensors, world=4)
+
+
+def groups(rank, world):
+    assert (_torch.backend_for(dist.group.WORLD, CPU), _torch.group_timeout(dist.group.WORLD).seconds) == ("gloo", 45)
+    if rank == 0:
+        return  # without a call
+    group = _torch.private_group([1, 2], "gloo", timedelta(seconds=30))
+    whole, part = torch.empty(2), torch.empty(1)
+    _torch.all_gather_single(whole, torch.tensor([float(rank)]), group=group)
+    _torch.reduce_scatter_single(part, whole, group=group)
+    with _torch.coalesced(group):
+        dist.all_reduce(whole, group=group)
+    assert (whole.tolist(), part.item()) == ([2, 4], 2 * rank)
+    if rank == 2:
+        _torch.abort_group(group, "gloo")
+    with pytest.raises(RuntimeError):
+        group.recv([part], 2 - rank, 0).wait()
+    assert _torch.has_hung_up(group, 2 - rank)
+
+
+def test_a_private_group_needs_only_its_ranks_and_can_be_aborted():
+    run(groups, world=3, timeout=45)
 
 
 def test_written_by_finds_the_tensors_that_an_operator_changes():
@@ -76,7 +235,6 @@ def test_state_dicts_carry_versions_and_show_who_asks_for_them():
 
 def sharded_tensors_and_merged_meshes(rank, world):
     from torch.distributed._shard import sharded_tensor, sharding_spec
-    from torch.distributed.device_mesh import init_device_mesh
 
     ones = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 1)
     assert {at: chunk.tolist() for at, chunk in _torch.sharded_tensor_chunks(ones).items()} == {
@@ -95,22 +253,15 @@ def test_a_hollow_tensor_takes_any_layout_and_can_be_given_another():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
-    tensor = _torch.hollow_strided(Hollow, (2, 3), (1, 2), 4, torch.int8)
+    tensor = _torch.hollow(Hollow, (2, 3), torch.int8, CPU, (1, 2), 4)
     assert (tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_cpu) == ((1, 2), 4, torch.int8, True)
     _torch.restride_hollow(tensor, (3, 2), (2, 1), 4)
     assert (tensor.shape, tensor.stride()) == ((3, 2), (2, 1))
 
 
 def test_casts_items_and_grouped_products_dispatch_to_the_named_operators():
-    seen = []
-
-    class Listen(_torch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
-
     one, groups = torch.ones(1), torch.empty(2, 16, 16, dtype=torch.bfloat16, device="meta")
-    with Listen():
+    with Listen() as listener:
         one.double().item()
         torch.nn.functional.grouped_mm(groups, groups)
-    assert seen == [_torch.cast_operator, _torch.item_operator, _torch.grouped_product]
+    assert listener.seen == [_torch.cast_operator, _torch.item_operator, _torch.grouped_product]

@@ -99,7 +99,8 @@ class _StandIn(Tensor):
 
     @staticmethod
     def of(pager: Pager, page: Page, geometry: Tensor) -> _StandIn:
-        stand_in = _torch.hollow_view(_StandIn, geometry, CPU)
+        strides, offset = geometry.stride(), int(geometry.storage_offset())
+        stand_in = _torch.hollow(_StandIn, geometry.shape, geometry.dtype, CPU, strides, offset)
         assert isinstance(stand_in, _StandIn)
         stand_in._pager, stand_in._page, stand_in._geometry = pager, page, geometry
         return stand_in

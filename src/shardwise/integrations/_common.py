@@ -46,7 +46,7 @@ def shard_once(model: nn.Module, options: dict[str, Any], device: torch.device, 
     """Shard what is not sharded yet: all of a model, the adapters on a sharded one, or nothing."""
     if Survey(model, (), set(), Precision()).units:
         given = options.get("methods", ())
-        own = {"methods": [*methods, *([given] if isinstance(given, str) else given)]}
+        own: dict[str, Any] = {"methods": [*methods, *([given] if isinstance(given, str) else given)]}
         # With no device and no options, new parameters are sharded as the others were.
         shard(model, **options | own, device=None if is_sharded(model) else device)
         _sharded_with[model] = options

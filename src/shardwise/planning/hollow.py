@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.device import CPU
 
 REAL_UP_TO = 1 << 20  # elements, of a result that is worth computing
 INVENT_UP_TO = 1 << 27  # elements, of an input for which values may be made up
@@ -61,7 +62,7 @@ class Hollow(Tensor):
 
     @classmethod
     def of(cls, layout: Layout, memory: Memory) -> Hollow:
-        tensor: Any = _torch.hollow_strided(cls, *layout)
+        tensor: Any = _torch.hollow(cls, layout.shape, layout.dtype, CPU, layout.strides, layout.offset)
         tensor.memory = memory
         return tensor  # type: ignore[no-any-return]
 

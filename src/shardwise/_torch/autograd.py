@@ -1,0 +1,85 @@
+"""Autograd's engine, and the modes under which the user's code may run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils import _python_dispatch
+
+push_saved_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+saved_hooks_allowed: Callable[[], bool] = cast(Any, torch._C._autograd)._saved_tensors_hooks_is_enabled
+
+
+def top_saved_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def computing_gradients() -> bool:
+    """In backward, but not in a parameter's own hook or a final callback, which expect to see shards."""
+    node = torch._C._current_autograd_node()
+    return node is not None and type(node).__name__ != "AccumulateGrad"
+
+
+def backward_has_targets() -> bool:
+    """Whether the running backward is `autograd.grad` or `backward(inputs=...)`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward has succeeded. If it fails, the callback is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def priority(node: Any) -> int:
+    """Of the nodes that are ready, autograd runs the one with the highest number."""
+    return int(node._sequence_nr())
+
+
+def set_priority(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of the hooks that run before, and after, a gradient is accumulated."""
+    return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
+
+
+_INNOCUOUS = contextlib.nullcontext()
+
+
+def outside_user_modes() -> contextlib.AbstractContextManager[None]:
+    """Hide the engine's own operations from inference mode, `torch.func` and the user's dispatch modes."""
+    if (
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return _leave_user_modes()
+    return _INNOCUOUS
+
+
+@contextlib.contextmanager
+def _leave_user_modes() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        # Selective checkpointing replays operations by their count. Fake tensors' mode has to stay.
+        while (mode := _python_dispatch._get_current_dispatch_mode()) and not mode.is_infra_mode():
+            stack.enter_context(_python_dispatch._pop_mode_temporarily())
+        yield
+
+
+def profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()

@@ -1,0 +1,68 @@
+"""DTensors and their meshes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+
+def dtensor_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+) -> DTensorSpec:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, dtype))
+
+
+def spec_of(tensor: Tensor) -> DTensorSpec:
+    return cast(DTensor, tensor)._spec
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """A DTensor's own local tensor, outside autograd and at no cost."""
+    return cast(DTensor, tensor)._local_tensor
+
+
+def take_local(tensor: DTensor, source: DTensor) -> None:
+    tensor._local_tensor, tensor._spec = source._local_tensor.detach(), source._spec
+
+
+def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
+    """Unlike `DTensor.from_local`, this leaves `local` on its device, and takes under 2 microseconds."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain result of one of DTensor's collectives, which may still be in flight."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def strided_rows(earlier_cuts: int) -> Placement:
+    """`Shard(0)` of each of the pieces into which later dimensions of the mesh have cut the rows."""
+    return _StridedShard(0, split_factor=earlier_cuts)
+
+
+def can_join(outer: DeviceMesh, inner: DeviceMesh) -> bool:
+    """Whether the two are different named dimensions of one mesh."""
+    if not (outer.mesh_dim_names and inner.mesh_dim_names) or {*outer.mesh_dim_names} & {*inner.mesh_dim_names}:
+        return False
+    shared = set(outer.mesh.flatten().tolist()) & set(inner.mesh.flatten().tolist())
+    return len(shared) == 1 and outer._flatten_rank_map == inner._flatten_rank_map
+
+
+def joined_mesh(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    """The mesh with the dimensions of both. It makes no process group."""
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def merged_mesh(mesh: DeviceMesh, groups: Sequence[tuple[str, ...]]) -> DeviceMesh:
+    """A mesh with one axis for each group of `mesh`'s named axes."""
+    axes = [mesh[names] if len(names) == 1 else mesh[names]._flatten("_".join(names)) for names in groups]
+    return axes[0] if len(axes) == 1 else DeviceMesh._concatenate(axes)

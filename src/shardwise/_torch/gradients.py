@@ -1,0 +1,70 @@
+"""Kernels for many gradients at once, and the inside of torch's loss scaler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+
+
+def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    """Each tensor's vector norm, summed in `dtype`, in one kernel where the device has one."""
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+def multiply_each_(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply each tensor by a 0-dim tensor on the same device, in one kernel where the device has one."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def unscale_and_check_(tensors: list[Tensor], factor: Tensor) -> Tensor:
+    """Multiply tensors of one device and dtype by `factor`. The 0-dim result is 1 if any was not finite, else 0."""
+    found = torch.zeros_like(factor)
+    try:
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
+    except NotImplementedError:  # not every device has this kernel for every dtype
+        found += torch.stack([tensor.isfinite().all() for tensor in tensors]).all().logical_not()
+        multiply_each_(tensors, factor)
+    return found
+
+
+class OpenGradScaler(torch.amp.GradScaler):
+    """torch's scaler, with its unscaling handed to a subclass. It also serves a rank that has scaled no loss."""
+
+    def _scale_device(self, params: list[Tensor]) -> torch.device:
+        """Where a rank that has scaled no loss keeps the scale."""
+        raise NotImplementedError
+
+    def _unscale_and_agree(self, optimizer: torch.optim.Optimizer, inverse: Tensor, scaled_here: bool) -> Tensor:
+        """Multiply the gradients by `inverse`. The result, on `inverse`'s device, is 1 after an overflow, else 0."""
+        raise NotImplementedError
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Divide the gradients by the scale, and learn whether any rank's overflowed."""
+        if not self._enabled:
+            return
+        record = self._per_optimizer_states[id(optimizer)]
+        if record["stage"] is not OptState.READY:
+            raise RuntimeError("unscale_() has already been called, or step() has, since the last update().")
+        scaled_here = self._scale is not None
+        if not scaled_here:
+            self._lazy_init_scale_growth_tracker(self._scale_device(optimizer.param_groups[0]["params"]))
+        assert self._scale is not None
+        found = self._unscale_and_agree(optimizer, self._scale.double().reciprocal().float(), scaled_here)
+        record.update(stage=OptState.UNSCALED, found_inf_per_device={found.device: found})
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale the gradients if that is still to do, and step unless any rank's overflowed."""
+        if self._enabled and "closure" not in kwargs:  # torch refuses a closure
+            record = self._per_optimizer_states[id(optimizer)]
+            if record["stage"] is OptState.READY:
+                self.unscale_(optimizer)
+            (found,) = record["found_inf_per_device"].values()
+            devices = {param.device for group in optimizer.param_groups for param in group["params"]}
+            # A fused optimizer would copy the flag to the host without waiting for it.
+            if record["stage"] is OptState.UNSCALED and devices != {found.device}:
+                record["stage"] = OptState.STEPPED
+                return None if found.item() else optimizer.step(*args, **kwargs)
+        return super().step(optimizer, *args, **kwargs)

@@ -1,0 +1,84 @@
+"""Process groups."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@contextlib.contextmanager
+def coalesced(group: dist.ProcessGroup) -> Iterator[None]:
+    """Launch the collectives in the block, all of one kind, as one."""
+    try:
+        with distributed_c10d._coalescing_manager(group):
+            yield
+    finally:  # after an error, torch would go on collecting the group's collectives and never launch them
+        distributed_c10d._world.pg_coalesce_state.pop(group, None)
+
+
+def private_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A new process group that only its own ranks need to ask for. It connects at its first use if the backend can.
+
+    `new_group(use_local_synchronization=True)` can hang for two reasons. It names the group after a count of groups
+    that need not be the same on all its ranks. And if the default group is bound to a device, NCCL splits that one,
+    which is a collective call of the whole job.
+    """
+    c10d, world = cast(Any, distributed_c10d), cast(Any, dist.group.WORLD)
+    stem = f"shardwise-{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]}-"
+    name = stem + str(sum(taken.startswith(stem) for taken in c10d._world.pg_names.values()))
+    arguments = len(ranks), ranks.index(world.rank()), list(ranks), dist.Backend(backend), c10d._get_default_store()
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(*arguments, name, timeout=timeout, group_desc="shardwise")
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return cast(dist.ProcessGroup, group)
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The name of the backend that serves this device type in the group."""
+    if dist.get_backend(group) == "fake":
+        return "fake"
+    served = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return served.get(device.type)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return cast(timedelta, cast(Any, group._get_backend(device)).options._timeout)
+    return dist.constants.default_pg_timeout
+
+
+def has_hung_up(group: dist.ProcessGroup, rank: int) -> bool:
+    """Whether Gloo has seen this rank's connection close. Other backends cannot tell."""
+    if backend_for(group, torch.device("cpu")) != "gloo":
+        return False
+    try:
+        group.recv([torch.empty(1, device="cpu")], rank, 2**30 - 1)  # a tag that nobody sends
+    except RuntimeError:
+        return True
+    return False
+
+
+def abort_group(group: dist.ProcessGroup, backend: str) -> None:
+    """Make every operation that is waiting in the group fail. Any thread may call this."""
+    if backend != "gloo":
+        group.abort()
+        return
+    # Gloo's abort does nothing, but a receive that times out closes all the group's connections.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, 2**30).wait(timedelta(milliseconds=1))

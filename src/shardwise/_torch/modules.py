@@ -1,0 +1,43 @@
+"""Modules and their state dicts."""
+
+from __future__ import annotations
+
+import traceback
+import weakref
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm: type[nn.Module] = _BatchNorm
+CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"  # the child of torch's activation-checkpointing wrapper
+
+
+def forget_cached_weights(module: nn.RNNBase) -> None:
+    """Make an RNN read its weights anew in its next forward, and let go of those that it has."""
+    shards = [dict.get(module._parameters, name) for name in module._flat_weights_names]
+    module._flat_weights = cast(Any, shards)
+    module._flat_weight_refs = [cast(Any, weakref.ref(torch.empty(0))) for _ in shards]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def sharded_tensor_chunks(tensor: Tensor) -> dict[tuple[int, ...], Tensor] | None:
+    """The local chunks, by offset, of a ShardedTensor, as FSDP1's checkpoint helpers give. Otherwise None."""
+    if type(tensor).__name__ != "ShardedTensor":
+        return None
+    return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in cast(Any, tensor).local_shards()}
+
+
+def state_dict_metadata(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The modules' versions, by module name, that a state dict carries beside its entries."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def inside_checkpoint_helpers() -> bool:
+    """Whether `get_state_dict` or one of its kin is calling. They tell only torch's own FSDP what they want."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for frame in frames)

@@ -1,0 +1,75 @@
+"""Tensors, their subclasses and their operators."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch, _pytree
+
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
+subclasses_as_plain: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+chunk_cat: Callable[..., Tensor] = torch._chunk_cat
+copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = cast(Any, torch._foreach_copy_)
+cast_operator = torch.ops.aten._to_copy.default
+item_operator = torch.ops.aten._local_scalar_dense.default
+grouped_product = torch.ops.aten._grouped_mm.default
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor uses this tensor's memory."""
+    storage = tensor.untyped_storage()
+    return bool(cast(Any, torch._C)._storage_Use_Count(storage._cdata) == 2)  # the tensor, and `storage`
+
+
+def hollow(
+    cls: type[Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+    offset: int | None = None,
+) -> Tensor:
+    """An instance of a tensor subclass with metadata and no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+def restride_hollow(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Change such a tensor's metadata in place, without its subclass hearing of it."""
+    with torch._C._DisableTorchDispatch():
+        tensor.as_strided_(shape, strides, offset)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call of an ATen operator changes in place."""
+    return [
+        leaf
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+        for leaf in tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name))
+        if isinstance(leaf, Tensor)
+    ]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the memory and device of `other`. It keeps its identity, its attributes and its hooks."""
+    torch.utils.swap_tensors(tensor, other)
+    vars(tensor).update(vars(other))
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # which tells autograd of them again
