@@ -368,3 +368,37 @@ def test_a_first_save_that_was_cut_short_is_no_checkpoint(tmp_path, monkeypatch)
     assert checkpoints.load(Net()) == (0, None)
     checkpoints.save(6, Net())
     assert os.listdir(tmp_path / "killed") == ["step-6"]
+
+
+def test_a_ticket_left_in_a_mirrored_folder_does_not_cost_it_its_checkpoint(tmp_path, monkeypatch):
+    def mirror():  # as a periodic rsync does, which deletes nothing
+        shutil.copytree(tmp_path / "live", tmp_path / "mirror", dirs_exist_ok=True)
+
+    monkeypatch.setattr(tensorfile, "write", lambda *args, write=tensorfile.write: (mirror(), write(*args)))
+    shardwise.save(tmp_path / "live", Net(1), extra=1)
+    mirror()
+    monkeypatch.setattr(tensorfile, "write", lambda *_: 1 / 0)
+    with pytest.raises(CheckpointError):
+        shardwise.save(tmp_path / "mirror", Net(2), extra=2)
+    assert held_by(tmp_path / "mirror") == 1
+
+
+def test_a_checkpoint_that_a_load_passed_over_does_not_push_out_a_good_one(tmp_path):
+    checkpoints = shardwise.Checkpoints(tmp_path, keep=2)
+    for step in (1, 2):
+        checkpoints.save(step, Net(step), extra=step)
+    flip(files_of(checkpoints.path(2))[1])
+    assert checkpoints.load(Net()) == (1, 1)
+    checkpoints.save(3, Net(3), extra=3)
+    assert held_by(checkpoints.path(1)) == 1
+    checkpoints.save(2, Net(2), extra=2)  # written anew, it counts again
+    checkpoints.save(3, Net(3), extra=3)
+    assert checkpoints.steps() == [2, 3]
+
+
+def test_one_checkpoint_is_not_taken_for_a_run_with_none(tmp_path):
+    shardwise.Checkpoints(tmp_path).save(7, Net())
+    with pytest.raises(CheckpointError, match="is one checkpoint.*shardwise.load"):
+        shardwise.Checkpoints(tmp_path / "step-7").load(Net())
+    with pytest.raises(CheckpointError, match="shardwise.Checkpoints"):
+        shardwise.load(tmp_path, Net())

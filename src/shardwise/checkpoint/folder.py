@@ -129,8 +129,12 @@ def sweep(path: Path, saves: set[str]) -> None:
     """Delete those of `saves` that the manifest does not need. What cannot be deleted now is left for the next time."""
     with contextlib.suppress(OSError):
         unfinished = {shards for shards in sorted(saves) if Draft(path, shards)._revoke()}
-        current = _current(path) if saves - unfinished else None
-        for shards in sorted(unfinished if current == _UNKNOWN else saves - {current}):
+        # The manifest has the last word: in a copy of the folder, such as rsync makes, a ticket outlives its commit.
+        if saves and (current := _current(path)) != _UNKNOWN:
+            unneeded = saves - {current}
+        else:
+            unneeded = set() if (path / NAME).exists() else unfinished
+        for shards in sorted(unneeded):
             _delete(path / shards)
 
 
@@ -154,6 +158,11 @@ def was_committed(path: Path) -> bool:
     if any((path / f"{shards}{suffix}").exists() for shards in saves for suffix in _TICKETS):
         return False
     return any(next((path / shards).glob("rank-*.safetensors"), None) for shards in saves)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a save was completed here. A run's folder may hold another program's `manifest.json`."""
+    return path.is_dir() and bool(_saves(path)) and was_committed(path)
 
 
 def make_folders(path: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import manifest
-from shardwise.checkpoint.folder import was_committed
+from shardwise.checkpoint.folder import is_checkpoint, was_committed
 from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, piece_name, understanding
 from shardwise.checkpoint.tensorfile import DamageError, TensorFile, damaged, stored_as
 from shardwise.checkpoint.values import Where, decode
@@ -23,6 +23,11 @@ class Reader:
             cause = "is a file" if path.exists() else "does not exist"
             raise CheckpointError(f"{path} {cause}. Pass the folder that was given to shardwise.save.")
         if not was_committed(path):
+            if any(map(is_checkpoint, path.glob("step-*"))):
+                raise CheckpointError(
+                    f"{path} holds a run's checkpoints, one folder a step. Pass one of those, or resume from the "
+                    "newest with shardwise.Checkpoints(path).load."
+                )
             raise DamageError(
                 f"{path / manifest.NAME} is missing: no shardwise.save to this folder has finished. "
                 "For safetensors weights use shardwise.from_pretrained or shardwise.load_weights."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import folder, loading, saving
+from shardwise.checkpoint.manifest import Manifest
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.state import Models, Optimizers, Subjects
@@ -39,6 +40,7 @@ class Checkpoints:
             raise ValueError(f"keep={keep} would leave no checkpoint. Pass at least 1, or None to keep all.")
         self._path, self._keep = saving.as_path(path), keep
         self._last: saving.Save | None = None
+        self._damaged: set[str] = set()  # the shards that a load has passed over; saving that step again gives others
 
     def path(self, step: int) -> Path:
         """The folder of a step's checkpoint."""
@@ -73,12 +75,19 @@ class Checkpoints:
             saving.settle(ranks)
             with ranks.step():
                 steps = self.steps() if ranks.rank == 0 else []
+                if ranks.rank == 0 and not steps and folder.is_checkpoint(self._path):
+                    raise CheckpointError(
+                        f"{self._path} is one checkpoint, not a folder with one for each step. Open it with "
+                        "shardwise.load, or give Checkpoints the run's folder."
+                    )
             errors = []
             for step in reversed(ranks.first(steps)):
                 try:
                     reader = loading.open_verified(self.path(step), ranks)
                 except DamageError as error:
                     errors.append(str(error))
+                    with contextlib.suppress(CheckpointError):
+                        self._damaged.add(Manifest.read(self.path(step)).shards)
                     continue
                 if errors and ranks.rank == 0:
                     _log.warning(
@@ -111,7 +120,8 @@ class Checkpoints:
                     folder.remove(path)
                     continue
                 with contextlib.suppress(CheckpointError):
-                    Reader(path).verify(data=False)
-                    kept += 1
+                    reader = Reader(path)
+                    reader.verify(data=False)
+                    kept += reader.manifest.shards not in self._damaged
             except OSError as error:
                 _log.warning("The old checkpoint %s could not be removed: %s", path, error)

@@ -14,7 +14,7 @@ import torch
 
 from shardwise.checkpoint import manifest
 from shardwise.checkpoint.exporting import export_checkpoint
-from shardwise.checkpoint.folder import was_committed
+from shardwise.checkpoint.folder import is_checkpoint
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.series import Checkpoints
 from shardwise.checkpoint.values import NUMPY_TAGS, Where, dtype_name, dtype_named
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int | None:
     path = args.path.expanduser()
-    if path.is_dir() and not was_committed(path) and (steps := Checkpoints(path).steps()):
+    if path.is_dir() and not is_checkpoint(path) and (steps := Checkpoints(path).steps()):
         path = Checkpoints(path).path(steps[-1])
     args.action(Reader(path), args)
     return None
