@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 import peft
 import pytest
@@ -270,3 +271,30 @@ def dora(rank, world, hub, out):
 
 def test_adapters_that_start_from_the_weights_train_and_merge(hub, tmp_path):
     run(dora, hub, tmp_path)
+
+
+def adapter_folders(rank, world, folder, expected):
+    for name in ("beside-a-config", "beside-weights"):
+        torch.testing.assert_close(logits(shardwise.from_pretrained(folder / name)), expected)
+    with pytest.raises(CheckpointError, match="(?s)does not fit.*layers.1.self_attn.q_proj.lora_B"):
+        shardwise.from_pretrained(folder / "incomplete")
+    with pytest.raises(CheckpointError, match="Pickled"):
+        shardwise.from_pretrained(folder / "pickled")
+
+
+def test_an_adapter_in_a_folder_is_loaded_whole_or_refused(hub, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(plain(hub / "llama"), config)
+    shutil.copytree(hub / "llama", tmp_path / "beside-weights")
+    for name in ("beside-a-config", "beside-weights", "incomplete", "pickled"):
+        model.save_pretrained(tmp_path / name, safe_serialization=name != "pickled")
+    shutil.copy(hub / "llama" / "config.json", tmp_path / "beside-a-config")
+    weights = stored(tmp_path / "incomplete")
+    del weights[max(weights)]
+    save_file(weights, tmp_path / "incomplete" / "adapter_model.safetensors")
+    run(adapter_folders, tmp_path, logits(model), world=1)
+
+
+def test_a_name_that_is_not_in_the_cache_while_offline_is_not_blamed_on_pickles(tmp_path):
+    with pytest.raises(CheckpointError, match="no folder of that name.*hub was not reached"):
+        shardwise.from_pretrained("runs/tuned", local_files_only=True, cache_dir=tmp_path)

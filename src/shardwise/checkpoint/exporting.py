@@ -23,16 +23,14 @@ from shardwise.checkpoint.folder import make_folders, sync_folder
 from shardwise.checkpoint.gathering import gathering
 from shardwise.checkpoint.lazy import Lazy, reader
 from shardwise.checkpoint.optional import is_peft, is_pretrained, require
-from shardwise.checkpoint.pretrained import ADAPTER_CONFIG
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.saving import as_path
 from shardwise.checkpoint.state import listing, state_of, tensors_of, unwrap
-from shardwise.checkpoint.weights import INDEX, WEIGHTS, read_index
+from shardwise.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS, read_index
 from shardwise.engine.boxes import Box
 from shardwise.errors import CheckpointError
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FILE_BYTES = 50 * 10**9  # a larger model is split over several files, as transformers does
 
 _STAGING = r"\.export-[0-9a-f]{16}"

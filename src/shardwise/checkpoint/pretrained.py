@@ -1,8 +1,10 @@
 """A sharded `transformers` model straight from its files."""
 
+import functools
 import inspect
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,22 @@ from torch import nn
 from shardwise.api import shard
 from shardwise.checkpoint.fitting import refuse
 from shardwise.checkpoint.lazy import Lazy, dense
+from shardwise.checkpoint.manifest import understanding
 from shardwise.checkpoint.optional import require
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.state import state_of, tensors_of
-from shardwise.checkpoint.weights import check_is_name, find_on_hub, open_weights, stream_into
+from shardwise.checkpoint.weights import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    WEIGHTS,
+    check_is_name,
+    find_on_hub,
+    no_weights,
+    open_weights,
+    stream_into,
+)
 from shardwise.errors import CheckpointError
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant", "state_dict", "output_loading_info")
@@ -67,22 +78,32 @@ def from_pretrained(
 
 def _lazy_model(source: str | os.PathLike[str], model_class: Any, fresh: list[str], options: dict[str, Any]) -> Any:
     """What `transformers` would load, but with lazy tensors for weights."""
-    transformers = require("transformers")
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    name = _name_of(source)
+    if (adapter := _find(name, hub, ADAPTER_CONFIG)) is None:
+        return _whole_model(name, model_class, fresh, options, hub)
+    with understanding(adapter):
+        config = dict(json.loads(adapter.read_bytes()))
+    return _with_adapter(name, config, model_class, fresh, options, hub)
+
+
+def _name_of(source: str | os.PathLike[str]) -> str:
     folder = Path(source).expanduser()
     if folder.is_file():
         raise CheckpointError(f"{source} is a file. Pass its folder, or use shardwise.load_weights for a lone file.")
     if not folder.is_dir():
         check_is_name(source)
-    name = str(folder if folder.is_dir() else source)
+    return str(folder if folder.is_dir() else source)
 
-    def find(file: str) -> Path | None:
-        if not folder.is_dir():
-            return find_on_hub(name, file, **hub)
-        return path if (path := folder / hub.get("subfolder", "") / file).exists() else None
 
-    if find("config.json") is None and (adapter := find(ADAPTER_CONFIG)) is not None:
-        return _with_adapter(name, json.loads(adapter.read_bytes()), model_class, fresh, options, hub)
+def _find(name: str, hub: dict[str, Any], file: str) -> Path | None:
+    if not Path(name).is_dir():
+        return find_on_hub(name, file, **hub)
+    return path if (path := Path(name, hub.get("subfolder", ""), file)).exists() else None
+
+
+def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]) -> Any:
+    transformers, find = require("transformers"), functools.partial(_find, name, hub)
     weights = open_weights(name, **hub)
     remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", "auto")
@@ -140,15 +161,27 @@ def _with_adapter(
     name: str, adapter: dict[str, Any], model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]
 ) -> Any:
     peft, transformers = require("peft"), require("transformers")
-    if not (base := adapter.get("base_model_name_or_path")):
+    find = functools.partial(_find, name, hub)
+    if find(ADAPTER_WEIGHTS) is None:  # PEFT would unpickle a .bin
+        raise no_weights(name, ADAPTER_WEIGHTS)
+    if find("config.json") and (find(WEIGHTS) or find(INDEX)):  # as in transformers, the adapter goes on top of these
+        base, base_hub = name, hub
+    elif named := adapter.get("base_model_name_or_path"):
+        base, base_hub = _name_of(named), {key: hub[key] for key in hub if key not in ("revision", "subfolder")}
+        if adapter.get("revision"):
+            base_hub["revision"] = adapter["revision"]
+    else:
         raise CheckpointError(f"{name} is an adapter that names no base model. Set it in its {ADAPTER_CONFIG}.")
     task = _AUTO_CLASSES.get(adapter.get("task_type") or "")
-    base_hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
-    if adapter.get("revision"):
-        base_hub["revision"] = adapter["revision"]
     fresh = fresh + list(adapter.get("modules_to_save") or ())
-    model = _lazy_model(base, model_class or (task and getattr(transformers, task)), fresh, options | base_hub)
-    return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu", **hub).eval()
+    model = _whole_model(base, model_class or (task and getattr(transformers, task)), fresh, options, base_hub)
+    with warnings.catch_warnings():  # PEFT only warns, and leaves what is missing at its first value
+        warnings.filterwarnings("error", "(?s).*(missing|unexpected) adapter keys", UserWarning)
+        try:
+            model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu", **hub)
+        except UserWarning as misfit:
+            refuse(name, [str(misfit)], f"Check that it was trained on {base}, with this {ADAPTER_CONFIG}.")
+    return model.eval()
 
 
 _AUTO_CLASSES = {

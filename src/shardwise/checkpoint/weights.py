@@ -23,6 +23,8 @@ from shardwise.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def load_weights(
@@ -85,12 +87,12 @@ def open_weights(source: str | os.PathLike[str], subfolder: str = "", **hub: Any
         path = Path(source).expanduser()
     else:
         check_is_name(source)
-        download: Callable[[str], Path | None] = lambda file: find_on_hub(str(source), file, subfolder=subfolder, **hub)
-        if (found := download(WEIGHTS) or download(INDEX)) is None:
-            raise _no_weights(source)
+        download = functools.partial(find_on_hub, str(source), subfolder=subfolder, **hub)
+        if (found := download(WEIGHTS) or download(INDEX, needed=True)) is None:
+            raise no_weights(source)
         path = found
         for name in sorted(set(read_index(path).values())) if path.name == INDEX else ():
-            download(name)
+            download(name, needed=True)
     if path.suffix != ".json":
         return _tensors(path)
     index, weights = read_index(path), {}
@@ -109,12 +111,20 @@ def check_is_name(source: str | os.PathLike[str]) -> None:
         raise CheckpointError(f"{source} does not exist. Pass a folder, a safetensors file or a Hugging Face name.")
 
 
-def find_on_hub(name: str, file: str, **hub: Any) -> Path | None:
-    """The file in the cache, downloaded if need be. None if the model has no such file."""
+def find_on_hub(name: str, file: str, *, needed: bool = False, **hub: Any) -> Path | None:
+    """The file in the cache, downloaded if need be. None if the model has no such file.
+
+    Offline, a file that is not in the cache may or may not exist. That is an error if it is `needed`.
+    """
     client = require("huggingface_hub")
     try:
         return Path(client.hf_hub_download(name, file, **hub))
-    except client.errors.EntryNotFoundError:
+    except client.errors.EntryNotFoundError as error:
+        if needed and isinstance(error, client.errors.LocalEntryNotFoundError):
+            raise CheckpointError(
+                f"{name}: there is no folder of that name, its safetensors are not in the cache, and the hub was not "
+                "reached. Check the path, or download the model once while online."
+            ) from error
         return None
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{name} is not on this machine, and the hub did not give it: {error}") from error
@@ -138,12 +148,12 @@ def _entry_point(folder: Path) -> Path:
             return found[0]
     if (folder / manifest.NAME).exists():
         raise CheckpointError(f"{folder} is a checkpoint. Use shardwise.load, or `shardwise checkpoint export` first.")
-    raise _no_weights(folder)
+    raise no_weights(folder)
 
 
-def _no_weights(source: object) -> CheckpointError:
+def no_weights(source: object, lacking: str = f"{WEIGHTS} and no {INDEX}") -> CheckpointError:
     return CheckpointError(
-        f"{source} has no {WEIGHTS} and no {INDEX}. Pickled weights (.bin, .pt) are not read: convert them to "
+        f"{source} has no {lacking}. Pickled weights (.bin, .pt) are not read: convert them to "
         "safetensors, as save_pretrained does."
     )
 
@@ -154,6 +164,6 @@ def _tensors(path: Path) -> dict[str, torch.Tensor]:
     if front.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if front.startswith(b"PK\x03\x04"):
-        raise _no_weights(path)
+        raise no_weights(path)
     file = TensorFile(path)
     return {name: Lazy.of(it.shape, it.dtype, functools.partial(file.read, name)) for name, it in file.records.items()}
