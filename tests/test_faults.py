@@ -186,7 +186,7 @@ def train_until_rank_two_ends(rank, world, transport, where):
     model = warmed_up(rank, transport)
     kill = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     if rank == 2 and where == "exit":
-        shardwise.engine.gate.close_gates()  # as the interpreter does when it exits
+        shardwise.engine.registry.close_gates()  # as the interpreter does when it exits
         os._exit(0)
     elif rank == 2 and where == "forward":
         if os.fork() == 0:  # a data loader's worker, which lives on

@@ -13,7 +13,7 @@ import toy_device
 from harness import outcomes
 from parity import Checks, Stack, batch, pair, train_both
 from shardwise import _torch, device
-from shardwise.engine.gate import close_gates, gate_for
+from shardwise.engine.registry import close_gates, gate_for
 from shardwise.transport.c10d import Transport
 from shardwise.transport.team import Team
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.engine.choose import Selector, select
-from shardwise.engine.gate import all_gates, gate_of_mesh
 from shardwise.engine.gathered import whole_weights
 from shardwise.engine.install import install
 from shardwise.engine.materialize import materialize
 from shardwise.engine.passes import gate_of_unit, passes
+from shardwise.engine.registry import all_gates, gate_of_mesh
 from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.sites import Region, Site, site_of
 from shardwise.engine.startup import grid_for, open_gate

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.tensorfile import DamageError
-from shardwise.engine.gate import gate_for
 from shardwise.engine.passes import passes
+from shardwise.engine.registry import gate_for
 from shardwise.errors import CheckpointError, RankError, ShardingError
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.engine.gate import all_gates
+from shardwise.engine.registry import all_gates
 from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
 

@@ -21,8 +21,8 @@ from shardwise import _torch
 from shardwise.engine import saved, spans
 from shardwise.engine.calls import Call
 from shardwise.engine.casts import Cast
-from shardwise.engine.gate import gate_of_mesh
 from shardwise.engine.passes import forward_activity, passes
+from shardwise.engine.registry import gate_of_mesh
 from shardwise.engine.sites import SITE, Outline, Parameters, Region, Site, site_of
 from shardwise.engine.status import Activity
 from shardwise.engine.unit import slot_of

@@ -7,7 +7,6 @@ plan puts everything there, so a round costs two messages.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import marshal
 import threading
@@ -16,10 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from shardwise import _torch, device
 from shardwise.engine import gradients, spans
@@ -374,49 +370,3 @@ class Gate:
 def summary(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
-
-
-_world: object = None
-_gates: dict[tuple[tuple[int, ...], str], Gate] = {}
-_by_mesh: dict[DeviceMesh, Gate] = {}
-
-
-def gate_of_ranks(ranks: tuple[int, ...], where: torch.device) -> Gate:
-    """The first call for these ranks is a collective call of theirs."""
-    _forget_destroyed_groups()
-    if (ranks, where.type) not in _gates:
-        _gates[ranks, where.type] = Gate(Team(ranks, device.claim(where)))
-    return _gates[ranks, where.type]
-
-
-def gate_of_mesh(mesh: DeviceMesh) -> Gate:
-    _forget_destroyed_groups()
-    if mesh not in _by_mesh:
-        _by_mesh[mesh] = gate_of_ranks(tuple(sorted(mesh.mesh.flatten().tolist())), torch.device(mesh.device_type))
-    return _by_mesh[mesh]
-
-
-def gate_for(tensors: Iterable[object]) -> Gate | None:
-    """The gate of the ranks that hold these DTensors, or None if there is no DTensor among them."""
-    meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)}
-    return gate_of_mesh(max(meshes.values(), key=lambda mesh: mesh.size())) if meshes else None
-
-
-def all_gates() -> list[Gate]:
-    """In the order in which they were made, which is the same on every rank."""
-    return list(_gates.values()) if _world is dist.group.WORLD else []
-
-
-def _forget_destroyed_groups() -> None:
-    global _world
-    if _world is not dist.group.WORLD:
-        close_gates()
-        _world = dist.group.WORLD
-
-
-@atexit.register
-def close_gates() -> None:
-    for gate in _gates.values():
-        gate.team.close(gate.in_round)
-    _gates.clear()
-    _by_mesh.clear()

@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.device import CPU, host_empty
-from shardwise.engine.gate import Gate, gate_for
+from shardwise.engine.gate import Gate
 from shardwise.engine.paging import Page, Pager
 from shardwise.engine.pieces import local
+from shardwise.engine.registry import gate_for
 from shardwise.engine.sites import site_of
 from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError

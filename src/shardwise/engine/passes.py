@@ -15,8 +15,9 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.engine import replicas
 from shardwise.engine.calls import Call
-from shardwise.engine.gate import Gate, all_gates, gate_of_mesh, summary
+from shardwise.engine.gate import Gate, summary
 from shardwise.engine.nodes import Flow, track
+from shardwise.engine.registry import all_gates, gate_of_mesh
 from shardwise.engine.status import BACKWARD, FORWARD, Activity
 from shardwise.engine.transfers import Reduce
 from shardwise.engine.unit import Slot, Unit

@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise import _torch, device
-from shardwise.engine.gate import Gate, close_gates, gate_of_mesh, gate_of_ranks
+from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
+from shardwise.engine.registry import close_gates, gate_of_mesh, gate_of_ranks
 from shardwise.errors import ShardingError
 from shardwise.transport.links import host_identity
 

@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.device import CPU
-from shardwise.engine.gate import gate_for
 from shardwise.engine.passes import passes
 from shardwise.engine.pieces import Router, box, local, placed_like
+from shardwise.engine.registry import gate_for
 from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
 

@@ -17,9 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwise import _torch
-from shardwise.engine.gate import Gate, gate_of_mesh
+from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
 from shardwise.engine.pieces import box, local
+from shardwise.engine.registry import gate_of_mesh
 from shardwise.engine.unit import slot_of
 from shardwise.engine.weights import MarkCopies, origin_of
 from shardwise.errors import RankError, ShardingError

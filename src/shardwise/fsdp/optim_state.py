@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from shardwise import _torch
 from shardwise.device import CPU
 from shardwise.engine import state
-from shardwise.engine.gate import Gate, gate_for
+from shardwise.engine.gate import Gate
 from shardwise.engine.pieces import Router, local, placed_like
+from shardwise.engine.registry import gate_for
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import OptimStateKeyType, StateDictType, ours
 from shardwise.fsdp.model_state import settings_of

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from shardwise.engine.gate import Gate, gate_for
+from shardwise.engine.gate import Gate
 from shardwise.engine.pieces import Router, whole_bytes
+from shardwise.engine.registry import gate_for
 from shardwise.errors import RankError, ShardingError
 from shardwise.optim.rounds import Rounds, choose_owners
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from shardwise import _torch
-from shardwise.engine.gate import gate_for
 from shardwise.engine.pieces import piece_count
+from shardwise.engine.registry import gate_for
 from shardwise.engine.weights import Listed
 from shardwise.optim.gradients import batches, settled, values
 

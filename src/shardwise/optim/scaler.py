@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise import _torch
-from shardwise.engine.gate import gate_for
+from shardwise.engine.registry import gate_for
 from shardwise.optim.gradients import batches, values
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from torch import nn
 
-from shardwise.engine.gate import Gate, gate_for
+from shardwise.engine.gate import Gate
+from shardwise.engine.registry import gate_for
 from shardwise.engine.sites import Region
 from shardwise.errors import ShardingError
 from shardwise.profiling import page
