@@ -26,7 +26,7 @@ for name in names:
     if extra := EXTRAS.get(name.removeprefix("shardwise.integrations.")):
         with pytest.raises(ModuleNotFoundError, match=rf"pip install 'shardwise\\[{extra}\\]'"):
             importlib.import_module(name)
-    elif name != "shardwise.__main__":
+    elif name not in ("shardwise.__main__", "shardwise.cli.train.pretrained"):  # --model imports the latter
         importlib.import_module(name)
 
 model, plain = shardwise.shard(torch.nn.Linear(3, 5)), torch.nn.Linear(3, 5)

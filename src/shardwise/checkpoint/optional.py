@@ -18,7 +18,8 @@ def require(module: str, extra: str = "hf") -> Any:
 
 def is_a(value: object, module: str, kind: str) -> bool:
     """`isinstance`, without importing a library that the program does not use."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+    loaded = sys.modules.get(module)  # None also where the program has blocked its import
+    return loaded is not None and isinstance(value, getattr(loaded, kind))
 
 
 def is_pretrained(model: object) -> bool:
