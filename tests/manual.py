@@ -10,14 +10,14 @@ import torch.distributed as dist
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def run_section(page, heading, **given):
-    """Run the Python blocks under one heading, in order, with the names in `given`. Returns all their names."""
+def run_section(page, heading, block=None, **given):
+    """Run the Python blocks under a heading, or one of them, with the names in `given`. Returns all their names."""
     text = (DOCS / page).read_text()
     (section,) = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##+ |\Z)", text, re.M | re.S)
     blocks = re.findall(r"^```python\n(.*?)^```", section, re.M | re.S)
     assert blocks, f"{page} has no code under {heading!r}"
-    for block in blocks:
-        exec(compile(block, f"{page}: {heading}", "exec"), given)
+    for code in blocks if block is None else [blocks[block]]:
+        exec(compile(code, f"{page}: {heading}", "exec"), given)
     return given
 
 
