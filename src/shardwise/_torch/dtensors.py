@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -21,13 +21,8 @@ def dtensor_spec(
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, dtype))
 
 
-def spec_of(tensor: Tensor) -> DTensorSpec:
-    return cast(DTensor, tensor)._spec
-
-
-def local_of(tensor: Tensor) -> Tensor:
-    """A DTensor's own local tensor, outside autograd and at no cost."""
-    return cast(DTensor, tensor)._local_tensor
+spec_of: Callable[[Tensor], DTensorSpec] = attrgetter("_spec")
+local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # a DTensor's own, outside autograd and at no cost
 
 
 def take_local(tensor: DTensor, source: DTensor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -19,11 +20,7 @@ copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = cast(Any, to
 cast_operator = torch.ops.aten._to_copy.default
 item_operator = torch.ops.aten._local_scalar_dense.default
 grouped_product = torch.ops.aten._grouped_mm.default
-
-
-def version(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")  # how often a tensor has been changed in place
 
 
 def view_base(tensor: Tensor) -> Tensor:

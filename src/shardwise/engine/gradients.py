@@ -11,7 +11,6 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.engine import replicas
-from shardwise.engine.heap import Heap
 from shardwise.engine.layout import bits, mask_of
 from shardwise.engine.transfers import Reduce
 from shardwise.engine.unit import Slot, Unit
@@ -30,24 +29,19 @@ class Ledger:
         self._in_flight: tuple[Reduce, int, int] | None = None  # with its unclaimed parameters, and their first bit
         self._unclaimed: dict[Slot, tuple[Tensor, int]] = {}  # the sum of shards, and the bits that would justify it
         self._claimed: set[Slot] = set()
-        self._heap = Heap()
 
     def reduce(self, unit: Unit, mask: int, grads: dict[int, Tensor]) -> Reduce:
         """Launch a reduce. The caller takes the shards of `grads` from it; the ledger looks after the others."""
         self.land()
-        if unit.grid.device.type == "cpu":
-            fresh = (
-                slot for slot in map(unit.slots.__getitem__, grads) if slot.param.is_leaf and slot.param.grad is None
-            )
-            self._heap.grew(sum(slot.rows.local_numel * slot.dtype.itemsize for slot in fresh))
         kept = {index: whole for index in bits(mask) if (whole := unit.slots[index].unsynced) is not None}
         totals = grads | {index: whole.add_(grads[index]) if index in grads else whole for index, whole in kept.items()}
         reduce = Reduce(unit, mask, totals, replicas.stay_apart(unit))
         for index in kept:
             unit.slots[index].unsynced = None
-        self._in_flight = (reduce, mask & ~mask_of(grads), self._next_bit)
-        self._claimed.update(unit.slots[index] for index in grads)
-        self.used |= mask_of(totals) << self._next_bit
+        own = mask_of(grads)
+        self._in_flight = (reduce, mask & ~own, self._next_bit)
+        self._claimed.update(map(unit.slots.__getitem__, grads))
+        self.used |= (own | mask_of(kept)) << self._next_bit
         self._next_bit += len(unit.slots)
         return reduce
 

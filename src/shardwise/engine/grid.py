@@ -27,6 +27,7 @@ class Grid:
         self.mesh = mesh
         self.split = split
         self.device = team.device
+        self.on_cpu = self.device.type == "cpu"
         alone: tuple[int, ...] = (dist.get_rank(),)
         if not split:
             shards, replicas = alone, team.ranks

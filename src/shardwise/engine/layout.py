@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -83,9 +83,10 @@ def messages(tensors: Iterable[tuple[int, K, int, int]], pack_below: int) -> lis
     return [Message(kind, tuple(group), tuple(group.values())) for (kind, _), group in groups.items()]
 
 
-def bits(mask: int) -> list[int]:
+@lru_cache(maxsize=256)
+def bits(mask: int) -> tuple[int, ...]:
     """The indexes in a set that is written as bits."""
-    return [index for index in range(mask.bit_length()) if mask >> index & 1]
+    return tuple(index for index in range(mask.bit_length()) if mask >> index & 1)
 
 
 def mask_of(indexes: Iterable[int]) -> int:

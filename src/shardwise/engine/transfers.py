@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.device import Lane
 from shardwise.engine import spans
+from shardwise.engine.heap import heap
 from shardwise.engine.layout import Message, bits, messages
 from shardwise.engine.unit import Slot, Unit
 from shardwise.transport.c10d import Wait
@@ -35,6 +36,8 @@ class Transfer(Generic[T]):
         self._wait: Wait | None = None
         self._mark: Any = None
         self._result: T | None = None
+        if unit.grid.on_cpu:
+            heap.keep_tight()
 
     def _start(self) -> Wait:
         raise NotImplementedError
@@ -76,7 +79,7 @@ class Gather(Transfer[list[Tensor]]):
     def __init__(self, unit: Unit, stored: bool) -> None:
         super().__init__(unit, unit.grid.gather_lane)
         self._wholes: list[Tensor] = []
-        self._buffers: dict[int, Tensor] = {}  # of the parameters that are sent: flat, and padded
+        self._buffers: dict[int, Tensor] = {}  # of the parameters that are sent: a padded chunk for each rank
         self._copies: list[tuple[Tensor, Tensor]] = []  # of those that are at hand, in another dtype or place
         for slot in unit.slots:
             self._wholes.append(self._allocate(slot, slot.dtype if stored else slot.compute_dtype, stored))
@@ -93,7 +96,7 @@ class Gather(Transfer[list[Tensor]]):
                 return at_hand
             if at_hand.device == device and _fills_its_storage(at_hand):
                 return slot.mark(at_hand.detach())
-        buffer = torch.empty(rows.ranks * rows.chunk, dtype=dtype, device=device)
+        buffer = torch.empty(rows.ranks, rows.chunk, dtype=dtype, device=device)
         whole = buffer.as_strided(rows.shape, rows.strides).data  # no view, and with a version of its own
         if at_hand is None:
             self._buffers[slot.index] = buffer
@@ -108,9 +111,9 @@ class Gather(Transfer[list[Tensor]]):
             if len(message.members) == 1:
                 buffer = self._buffers[message.members[0]]
             else:
-                buffer = torch.empty(transport.size * message.length, dtype=message.kind, device=self.unit.grid.device)
+                buffer = torch.empty(transport.size, message.length, dtype=message.kind, device=self.unit.grid.device)
                 packed.append((message, buffer))
-            sent.append(buffer)
+            sent.append(buffer.view(-1))
             for index, offset in zip(message.members, message.offsets, strict=True):
                 rows = slots[index].rows
                 own = buffer.as_strided(rows.local_shape, rows.strides, transport.rank * message.length + offset)
@@ -121,8 +124,8 @@ class Gather(Transfer[list[Tensor]]):
         def wait() -> None:
             arrived()
             for message, buffer in packed:
-                targets = [self._buffers[index].view(transport.size, -1) for index in message.members]
-                torch.split_with_sizes_copy(buffer.view(transport.size, -1), message.chunks, dim=1, out=targets)
+                targets = [self._buffers[index] for index in message.members]
+                torch.split_with_sizes_copy(buffer, message.chunks, dim=1, out=targets)
 
         return wait
 
@@ -152,9 +155,11 @@ class Reduce(Transfer[dict[int, Tensor]]):
         self._messages = self._layout(mask)
         self._chunks = [torch.empty(message.length, dtype=message.kind[0], device=device) for message in self._messages]
         self._on_host: list[Tensor] = []
-        if device.type != "cpu" and unit.slots[self._messages[0].members[0]].local.is_cpu:
+        if not unit.grid.on_cpu and unit.slots[self._messages[0].members[0]].local.is_cpu:
             self._on_host = [unit.host_empty(chunk.shape, chunk.dtype) for chunk in self._chunks]
         self._launch(sum(chunk.nbytes for chunk in self._chunks) * unit.grid.routes.shards.size)
+        if not self._lane.has_stream:  # the transport holds what it has yet to read
+            self._grads = {}
 
     def _layout(self, mask: int) -> list[Message[tuple[torch.dtype, bool]]]:
         unit = self.unit
@@ -224,11 +229,14 @@ class Reduce(Transfer[dict[int, Tensor]]):
             return torch.zeros(length, dtype=dtype, device=device)
         if len(grads) == 1:
             return _flat(present[0], dtype, length)
-        common = present[0].dtype if all(grad.dtype is present[0].dtype for grad in present) else dtype
-        wholes = [
-            torch.zeros(slots[index].rows.shape, dtype=common, device=device) if grad is None else grad.to(common)
-            for index, grad in zip(message.members, grads, strict=True)
-        ]
+        alike = len({grad.dtype for grad in present}) == 1
+        common = present[0].dtype if alike else dtype
+        wholes = present
+        if len(present) < len(grads) or not alike:
+            wholes = [
+                torch.zeros(slots[index].rows.shape, dtype=common, device=device) if grad is None else grad.to(common)
+                for index, grad in zip(message.members, grads, strict=True)
+            ]
         if ranks == 1:
             return torch.cat([whole.reshape(-1) for whole in wholes]).to(dtype)
         packed = torch.empty(ranks, message.length, dtype=dtype, device=device)

@@ -62,6 +62,7 @@ class Slot:
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
         self.version_shown = _torch.version(param)
         self.whole_version = 0  # of `shared_whole`, as the engine left it
+        self._origin = Origin(weakref.ref(self), self.dtype)
         self.hold(param)
         unit.slots.append(self)
         unit.has_pieces |= piece is not None
@@ -79,7 +80,8 @@ class Slot:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return self._lowered(self.unit.settings.precision.compute)
+        dtype = self.unit.settings.precision.compute
+        return self.dtype if dtype is None else self._lowered(dtype)
 
     @property
     def reduce_dtype(self) -> torch.dtype:
@@ -91,7 +93,9 @@ class Slot:
         return dtype if dtype and applies else self.dtype
 
     def mark(self, whole: Tensor) -> Tensor:
-        whole.untyped_storage().shardwise_origin = Origin(weakref.ref(self), whole.dtype)  # type: ignore[attr-defined]
+        if self._origin.dtype is not whole.dtype:
+            self._origin = self._origin._replace(dtype=whole.dtype)
+        whole.untyped_storage().shardwise_origin = self._origin  # type: ignore[attr-defined]
         return whole
 
     def enter_shared_memory(self) -> None:

@@ -41,7 +41,7 @@ class GatherCost(NamedTuple):
 
 class ReduceCost(NamedTuple):
     gradient: int  # this rank's rows, as they are stored
-    in_flight: int  # whole gradients, their copies, and the rows as they arrive
+    in_flight: int  # the rows as they arrive, and the whole gradients or their copies that are still read
     passing: int  # more, during the launch
     mailbox: int  # this rank's share of one, in shared memory
     sent: int
@@ -73,17 +73,19 @@ def reduce_cost(unit: Unit, group: Group) -> ReduceCost:
     rows = [group.rows(weight) for weight in weights]
     kinds = [(weight.reduce_dtype, its.ranks) for weight, its in zip(weights, rows, strict=True)]
     sizes = ((index, kind, rows[index].chunk, kind[0].itemsize) for index, kind in enumerate(kinds))
-    in_flight = sum(weight.whole_bytes for weight in weights)
-    passing = mailbox = sent = 0
+    in_flight = passing = mailbox = sent = 0
     for message in messages(sizes, group.transport.pack_below):
         (dtype, ranks), first = message.kind, weights[message.members[0]]
         chunk = message.length * dtype.itemsize
         padded = group.transport is Transport and first.shape.numel() != message.length * ranks
         copy = chunk * ranks * (len(message.members) > 1 or first.compute_dtype is not dtype or padded)
         parts = chunk * max(ranks - 2, 0) * (group.transport is PointToPoint)  # the first peer's needs no room
-        lingers = ranks > 1 and group.replicas == 1  # before an all-reduce, the rest is over within the launch
-        in_flight += chunk + (copy + parts) * lingers
-        passing += (copy + parts) * (not lingers)
+        wholes = sum(weights[index].whole_bytes for index in message.members)
+        # In shared memory, and before an all-reduce, the source is read within the launch.
+        lingers = ranks > 1 and group.replicas == 1 and group.transport is not SharedMemory
+        kept = (copy + parts) * lingers + wholes * (group.transport is Transport or (lingers and not copy))
+        in_flight += chunk + kept
+        passing += wholes + copy + parts - kept
         mailbox += chunk * (ranks - 1) * (group.transport is SharedMemory)
         alike = group.shards * group.replicas // ranks  # ranks that all-reduce these rows
         sent += chunk * (ranks - 1) + 2 * chunk * (alike - 1) // alike

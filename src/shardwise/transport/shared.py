@@ -156,17 +156,17 @@ class SharedMemory(PointToPoint):
         self._turn = 1 - self._turn
         for pipe in self._signal.values():
             pipe.write(b"!")
+        # Own rows are taken now, so that the whole gradients are gone before the next unit's are made.
+        sums = [
+            torch.mul(split[self.rank], scale, out=_start_of(chunk, split[self.rank].numel()))
+            for split, chunk in zip(parts, chunks, strict=True)
+        ]
 
         def wait() -> None:
             for peer, posts in zip(self.peers, incoming, strict=True):
                 self._wait_for(peer)
-                for split, chunk, post in zip(parts, chunks, posts, strict=True):
-                    own = split[self.rank]
-                    chunk, post = _start_of(chunk, own.numel()), _start_of(post, own.numel())
-                    if peer == self.peers[0]:
-                        torch.add(post, own, alpha=scale, out=chunk)
-                    else:
-                        chunk.add_(post)
+                for total, post in zip(sums, posts, strict=True):
+                    total.add_(_start_of(post, total.numel()))
 
         return wait
 

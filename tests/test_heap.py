@@ -1,0 +1,35 @@
+import platform
+
+import pytest
+import torch
+
+from harness import run
+from shardwise.engine import heap
+
+MIB = 1 << 20
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+
+
+def given_back(rank, world):
+    """MiB, by two looks at a heap with 180 MiB of holes: at a new peak, and then below an earlier one."""
+    heap.LOOK_EVERY, keeper, results = 0, heap.Heap(), []
+    for needed in (0, 300 * MIB):
+        live = torch.ones(needed, dtype=torch.uint8)
+        keeper.keep_tight()
+        del live
+        small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(3200)]  # too small for mappings of their own
+        small = small[9::10]
+        before = heap._private_bytes()
+        keeper.keep_tight()
+        results.append((before - heap._private_bytes()) // MIB)
+    return results
+
+
+def test_holes_go_back_to_the_system_only_when_they_would_raise_the_peak():
+    ((at_a_peak, below_it),) = run(given_back, world=1, group=False)
+    assert at_a_peak > 150 and below_it < 1
+
+
+def test_a_heap_that_the_user_has_tuned_is_left_alone(monkeypatch):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(1 << 40))
+    assert max(run(given_back, world=1, group=False)[0]) < 1
