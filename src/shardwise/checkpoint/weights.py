@@ -87,12 +87,12 @@ def open_weights(source: str | os.PathLike[str], subfolder: str = "", **hub: Any
         path = Path(source).expanduser()
     else:
         check_is_name(source)
-        download = functools.partial(find_on_hub, str(source), subfolder=subfolder, **hub)
-        if (found := download(WEIGHTS) or download(INDEX, needed=True)) is None:
+        model, hub = str(source), hub | {"subfolder": subfolder}
+        if (found := find_on_hub(model, WEIGHTS, **hub) or find_on_hub(model, INDEX, needed=True, **hub)) is None:
             raise no_weights(source)
         path = found
         for name in sorted(set(read_index(path).values())) if path.name == INDEX else ():
-            download(name, needed=True)
+            find_on_hub(model, name, needed=True, **hub)
     if path.suffix != ".json":
         return _tensors(path)
     index, weights = read_index(path), {}
