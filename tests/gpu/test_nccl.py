@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import gpus
 import shardwise
 from harness import outcomes, run
-from parity import Layer, Stack, average_gradients, backprop, batch, sgd
+from parity import Layer, Stack, average_gradients, backprop, batch
 from shardwise.device import StreamLane
 from shardwise.transport.c10d import Transport
 
@@ -26,6 +26,11 @@ DELAY_CYCLES = 20_000_000  # about 10 ms, far more than the host needs to queue 
 def wide():
     """Its matrices get messages of their own under `pack_below`, its vectors are packed, and no rows divide."""
     return Stack(lambda: Layer(hidden=1031), depth=4)
+
+
+def sgd(model):
+    """At a higher rate this wide model diverges, which magnifies rounding a thousandfold."""
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.8, weight_decay=0.1)
 
 
 def own_rows(tensor, like):
