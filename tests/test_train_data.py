@@ -115,7 +115,7 @@ def test_long_text_comes_in_bounded_passages_that_make_one_document(tmp_path, pi
 
 
 def encode(record):
-    return list(record.text.encode()) if isinstance(record, Text) else record.messages
+    return [list(record.text.encode()) if isinstance(record, Text) else record.messages]
 
 
 def test_texts_are_packed_so_that_every_token_is_a_target_once():

@@ -71,17 +71,42 @@ def test_lora_on_conversations_resumes_on_other_ranks_and_exports_both_merged_an
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_only_the_assistants_turns_are_learned_with_or_without_a_chat_template(model, request):
     recipe = PretrainedRecipe(str(request.getfixturevalue(model)), None, None)
-    tokens = recipe.encode(Conversation(chat("every rank", "holds rows", "of", "the weight"), None, ""))
+    (tokens,) = recipe.encode(Conversation(chat("every rank", "holds rows", "of", "the weight"), None, ""))
     assert recipe.decode([token for token in tokens if token >= 0]) == "holds rows </s> the weight </s>"
     assert "every rank" in recipe.decode([~token for token in tokens if token < 0])
+
+
+def learned(folder, template, messages):
+    recipe = PretrainedRecipe(str(folder), None, None)
+    recipe.tokenizer.chat_template = template
+    sequences = recipe.encode(Conversation(messages, None, ""))
+    return [recipe.decode([token for token in tokens if token >= 0]) for tokens in sequences]
+
+
+@pytest.mark.parametrize(
+    ("extra", "ending", "expected"),
+    [
+        ("'unit' if loop.last and m.role == 'assistant'", "", ["unit holds rows </s>", "unit the weight </s>"]),
+        ("'unit' if m.role == 'user' and loop.revindex < 3", "", ["holds rows </s>", "the weight </s>"]),
+        ("''", "{{ '</s>' if not add_generation_prompt }}", ["holds rows </s> the weight </s> </s>"]),
+    ],
+    ids=["reasoning in the last answer", "instructions in the last question", "a token that closes the whole"],
+)
+def test_every_answer_is_learned_though_the_template_rewrites_earlier_turns(llama, extra, ending, expected):
+    template = TEMPLATE.replace("{{ m.content }}", "{{ " + extra + " }} {{ m.content }}") + ending
+    assert learned(llama, template, chat("every rank", "holds rows", "of", "the weight")) == expected
+
+
+def test_an_answer_that_comes_first_is_learned_without_the_templates_preamble(llama):
+    messages = chat("holds rows", "of", "the weight", roles=("assistant", "user"))
+    assert learned(llama, "system gathers " + TEMPLATE, messages) == ["holds rows </s> the weight </s>"]
 
 
 def test_a_document_in_passages_is_begun_and_ended_once(llama):
     recipe = PretrainedRecipe(str(llama), None, None)
     records = [Text("every", ends_document=False), Text("rank"), Text("holds")]
-    assert (
-        recipe.decode([t for record in records for t in recipe.encode(record)]) == "<s> every rank </s> <s> holds </s>"
-    )
+    tokens = [token for record in records for token in recipe.encode(record)[0]]
+    assert recipe.decode(tokens) == "<s> every rank </s> <s> holds </s>"
 
 
 def test_a_conversation_that_the_template_refuses_is_reported_with_its_line(llama):

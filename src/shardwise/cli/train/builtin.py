@@ -27,15 +27,15 @@ class ByteRecipe:
         self.seq_len = seq_len or 96
         self.sample_length = min(3 * self.seq_len, 240)
 
-    def encode(self, record: Record) -> list[int]:
+    def encode(self, record: Record) -> list[list[int]]:
         if not isinstance(record, Conversation):
-            return list(record.text.encode() + b"\n" * record.ends_document)
+            return [list(record.text.encode() + b"\n" * record.ends_document)]
         tokens: list[int] = []
         for message in record.messages:
             tokens += [~byte for byte in f"{message['role']}: ".encode()]
             content = f"{message['content']}\n".encode()
             tokens += content if message["role"] == "assistant" else [~byte for byte in content]
-        return tokens
+        return [tokens]
 
     def decode(self, tokens: list[int]) -> str:
         return bytes(tokens).decode(errors="replace")

@@ -21,20 +21,23 @@ IGNORED = -100  # the target that cross_entropy skips
 MAX_HELD_OUT = 128  # rows; one in twenty up to this many
 
 
-def rows_of(records: Iterable[Record], encode: Callable[[Record], list[int]], seq_len: int) -> Iterator[list[int]]:
+def rows_of(
+    records: Iterable[Record], encode: Callable[[Record], list[list[int]]], seq_len: int
+) -> Iterator[list[int]]:
     """Pack texts end to end, and start each conversation in a row of its own.
 
     A row has at most `seq_len` inputs and one more token, the last target. The next row starts with that token.
     """
     packed: list[int] = []
     for record in records:
-        if isinstance(record, Text):
-            packed += encode(record)
-            whole = max(len(packed) - 1, 0) // seq_len * seq_len
-            yield from _cut(packed[: whole + 1], seq_len)
-            del packed[:whole]
-        else:
-            yield from _cut(encode(record), seq_len)
+        for tokens in encode(record):
+            if isinstance(record, Text):
+                packed += tokens
+                whole = max(len(packed) - 1, 0) // seq_len * seq_len
+                yield from _cut(packed[: whole + 1], seq_len)
+                del packed[:whole]
+            else:
+                yield from _cut(tokens, seq_len)
     yield from _cut(packed, seq_len)
 
 

@@ -46,7 +46,7 @@ class PretrainedRecipe:
         self.end_token: int | None = self.tokenizer.eos_token_id
         self._starts_document = True
 
-    def encode(self, record: Record) -> list[int]:
+    def encode(self, record: Record) -> list[list[int]]:
         if isinstance(record, Conversation):
             return self._encode_conversation(record)
         tokens = self._tokenize(record.text, add_special_tokens=self._starts_document)
@@ -54,23 +54,32 @@ class PretrainedRecipe:
         if end is not None and tokens[-1:] == [end]:
             tokens.pop()  # some tokenizers add it themselves
         self._starts_document = record.ends_document
-        return [*tokens, end] if record.ends_document and end is not None else tokens
+        return [[*tokens, end] if record.ends_document and end is not None else tokens]
 
-    def _encode_conversation(self, chat: Conversation) -> list[int]:
+    def _encode_conversation(self, chat: Conversation) -> list[list[int]]:
         """Only the assistant's turns are learned. Each lies between two prefixes of the conversation."""
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_CHAT
-        tokens = self._render(chat, len(chat.messages))
-        marked = [~token for token in tokens]
-        for turn, message in enumerate(chat.messages):
-            if message["role"] == "assistant":
-                start = _shared_length(tokens, self._render(chat, turn, add_generation_prompt=True)) if turn else 0
-                end = _shared_length(tokens, self._render(chat, turn + 1))
-                marked[start:end] = tokens[start:end]
-        return marked
+        tokens = self._render(chat, chat.messages)
+        sequences = [[~token for token in tokens]]
+        for turn, message in reversed(list(enumerate(chat.messages))):
+            if message["role"] != "assistant":
+                continue
+            answered = self._render(chat, chat.messages[: turn + 1])
+            # Some templates rewrite a turn once another follows. The last token alone may just close the whole.
+            if _shared_length(tokens, answered) < len(answered) - 1:
+                tokens = answered
+                sequences.append([~token for token in tokens])
+            if turn:
+                asked = self._render(chat, chat.messages[:turn], add_generation_prompt=True)
+            else:  # a template takes no empty conversation
+                asked = self._render(chat, [{"role": "assistant", "content": ""}])
+            start, end = _shared_length(tokens, asked), _shared_length(tokens, answered)
+            sequences[-1][start:end] = tokens[start:end]
+        return sequences[::-1]
 
-    def _render(self, chat: Conversation, turns: int, **options: bool) -> list[int]:
+    def _render(self, chat: Conversation, messages: list[dict[str, Any]], **options: bool) -> list[int]:
         try:
-            text = self.tokenizer.apply_chat_template(chat.messages[:turns], chat.tools, tokenize=False, **options)
+            text = self.tokenizer.apply_chat_template(messages, chat.tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"{chat.where}: the chat template of {self.name} refuses it: {error}") from None
         return self._tokenize(text, add_special_tokens=False)

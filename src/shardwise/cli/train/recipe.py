@@ -15,8 +15,8 @@ class Recipe(Protocol):
     sample_length: int  # tokens of text to show at the end
     end_token: int | None  # closes a document or an answer
 
-    def encode(self, record: Record) -> list[int]:
-        """A record's tokens, with the complement (`~token`) of each one that is not to be learned."""
+    def encode(self, record: Record) -> list[list[int]]:
+        """A record's sequences of tokens, with the complement (`~token`) of each one that is not to be learned."""
 
     def decode(self, tokens: list[int]) -> str: ...
 
