@@ -1,6 +1,7 @@
 """`shardwise train --model`, on tiny models that are made here."""
 
 import re
+import shutil
 
 import peft
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from shardwise.cli.train.corpus import Corpus
-from shardwise.cli.train.pretrained import PretrainedRecipe
+from shardwise.cli.train.pretrained import PLAIN_CHAT, PretrainedRecipe
 from shardwise.cli.train.reader import Conversation, Text
 from shardwise.cli.usage import UsageError
 from trainer_kit import losses, save_tiny_model, sentences, train, write_lines
@@ -52,6 +53,15 @@ def test_a_model_is_fine_tuned_in_full_on_text_and_exported_with_its_tokenizer(g
     assert_the_export_has_the_reported_loss(out, output)
     before, after = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (gpt2, out / "model"))
     assert after.encode("every rank") == before.encode("every rank")
+    assert after.chat_template is None
+
+
+def test_the_plain_chat_template_is_exported_by_a_run_that_finds_its_tokens_made(gpt2, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [{"messages": chat("every rank", "holds rows")}])
+    for steps in (1, 2):
+        shutil.rmtree(tmp_path / "out" / "model", ignore_errors=True)
+        train("--model", gpt2, "--data", data, "--out", tmp_path / "out", "--steps", steps, world=1)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / "model").chat_template == PLAIN_CHAT
 
 
 def test_lora_on_conversations_resumes_on_other_ranks_and_exports_both_merged_and_adapter(llama, tmp_path):

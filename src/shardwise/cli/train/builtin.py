@@ -47,7 +47,7 @@ class ByteRecipe:
         logits: Tensor = model(tokens)
         return logits
 
-    def export(self, model: nn.Module, out: Path) -> None:
+    def export(self, model: nn.Module, out: Path, chats: bool) -> None:
         shardwise.export(out / "model", model)
 
 

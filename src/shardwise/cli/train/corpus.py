@@ -55,6 +55,7 @@ class Corpus:
             if not (folder / "digest").exists():
                 _write(folder, rows)
         self.digest = (folder / "digest").read_text()  # equal for files that give the same rows
+        self.has_chats = (folder / "chats").exists()
         self._tokens = np.memmap(folder / "tokens", dtype="<i4", mode="r")
         self._offsets = np.memmap(folder / "offsets", dtype="<i8", mode="r")
         if self._offsets[-1] != len(self._tokens):
@@ -110,7 +111,7 @@ class Corpus:
 
 
 def _write(folder: Path, rows: Iterable[list[int]]) -> None:
-    count, digest = 0, hashlib.sha256()
+    count, chats, digest = 0, False, hashlib.sha256()
     with (
         open(folder / "tokens", "wb") as tokens,
         open(folder / "offsets", "wb") as offsets,
@@ -119,6 +120,7 @@ def _write(folder: Path, rows: Iterable[list[int]]) -> None:
         offsets.write(bytes(8))
         for row in rows:
             count += len(row)
+            chats = chats or min(row) < 0  # only a conversation has tokens that are not learned
             for file, data in [(tokens, np.array(row, dtype="<i4").tobytes()), (offsets, count.to_bytes(8, "little"))]:
                 file.write(data)
                 digest.update(data)
@@ -128,4 +130,6 @@ def _write(folder: Path, rows: Iterable[list[int]]) -> None:
             os.fsync(file.fileno())
     if not count:
         raise UsageError("The data holds no tokens to learn. Give --data a file with something to train on.")
+    if chats:
+        (folder / "chats").touch()
     (folder / "digest.partial").rename(folder / "digest")  # marks the folder as complete

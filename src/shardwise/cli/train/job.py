@@ -42,7 +42,7 @@ def work(args: Namespace) -> int:
         stop_signal = _train(args, trainer)
         if not stop_signal:
             if args.out:
-                recipe.export(model, args.out)
+                recipe.export(model, args.out, corpus.has_chats)
             _report(trainer, args.out)
     dist.barrier()  # so that no rank's exit ends one that is still writing
     dist.destroy_process_group()

@@ -121,10 +121,12 @@ class PretrainedRecipe:
         logits: Tensor = model(input_ids=tokens, use_cache=False).logits
         return logits
 
-    def export(self, model: nn.Module, out: Path) -> None:
+    def export(self, model: nn.Module, out: Path, chats: bool) -> None:
         if self.lora:
             shardwise.export(out / "adapter", model)
         shardwise.export(out / "model", model, merge=bool(self.lora))
+        if chats:  # another process may have tokenised them
+            self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_CHAT
         if dist.get_rank() == 0:
             self.tokenizer.save_pretrained(out / "model")
 

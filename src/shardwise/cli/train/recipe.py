@@ -26,5 +26,5 @@ class Recipe(Protocol):
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         """(rows, length) -> (rows, length, vocabulary)"""
 
-    def export(self, model: nn.Module, out: Path) -> None:
-        """Write the finished model to `out / "model"`."""
+    def export(self, model: nn.Module, out: Path, chats: bool) -> None:
+        """Write the finished model to `out / "model"`. `chats` says whether it has learned conversations."""
