@@ -1,5 +1,7 @@
 """`shardwise train --model`, on tiny models that are made here."""
 
+import argparse
+import os
 import re
 import shutil
 
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from shardwise.cli.train import job
 from shardwise.cli.train.corpus import Corpus
 from shardwise.cli.train.pretrained import PLAIN_CHAT, PretrainedRecipe
 from shardwise.cli.train.reader import Conversation, Text
@@ -110,6 +113,23 @@ def test_every_answer_is_learned_though_the_template_rewrites_earlier_turns(llam
 def test_an_answer_that_comes_first_is_learned_without_the_templates_preamble(llama):
     messages = chat("holds rows", "of", "the weight", roles=("assistant", "user"))
     assert learned(llama, "system gathers " + TEMPLATE, messages) == ["holds rows </s> the weight </s>"]
+
+
+def test_stored_tokens_serve_only_the_same_file_and_tokenizer(tmp_path):
+    def digest(data):
+        args = argparse.Namespace(data=data, out=tmp_path / "out", text_field="text", encoding=None, seed=0)
+        return job._corpus(args, PretrainedRecipe(str(model), None, None)).digest
+
+    model, files = save_tiny_model(tmp_path / "model", chat_template=TEMPLATE), []
+    for word in ("rank", "rows"):  # alike in name, size and date, as from one archive
+        (tmp_path / word).mkdir()
+        files.append(write_lines(tmp_path / word / "train.jsonl", [{"messages": chat("of", word)}]))
+        os.utime(files[-1], (0, 0))
+    first = digest(files[0])
+    assert digest(files[0]) == first and len(os.listdir(tmp_path / "out" / "tokens")) == 1
+    assert digest(files[1]) != first
+    save_tiny_model(model, chat_template="system " + TEMPLATE)
+    assert digest(files[0]) != first
 
 
 def test_a_document_in_passages_is_begun_and_ended_once(llama):

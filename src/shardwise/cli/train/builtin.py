@@ -27,6 +27,9 @@ class ByteRecipe:
         self.seq_len = seq_len or 96
         self.sample_length = min(3 * self.seq_len, 240)
 
+    def fingerprint(self) -> str:
+        return "bytes"
+
     def encode(self, record: Record) -> list[list[int]]:
         if not isinstance(record, Conversation):
             return [list(record.text.encode() + b"\n" * record.ends_document)]

@@ -64,15 +64,8 @@ def _corpus(args: Namespace, recipe: Recipe) -> Corpus:
         with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:  # the mapping outlives the files
             return Corpus(Path(scratch), rows, args.seed)
     file = args.data.stat()
-    source = (
-        args.data.name,
-        file.st_size,
-        file.st_mtime_ns,
-        args.text_field,
-        args.encoding,
-        args.model,
-        recipe.seq_len,
-    )
+    version = (str(args.data.resolve()), file.st_size, file.st_mtime_ns)
+    source = (version, args.text_field, args.encoding, recipe.fingerprint(), recipe.seq_len)
     return Corpus(args.out / "tokens" / hashlib.sha256(repr(source).encode()).hexdigest()[:16], rows, args.seed)
 
 

@@ -46,6 +46,11 @@ class PretrainedRecipe:
         self.end_token: int | None = self.tokenizer.eos_token_id
         self._starts_document = True
 
+    def fingerprint(self) -> str:
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+        return repr((rules, tokenizer.special_tokens_map, tokenizer.chat_template, self.config.vocab_size))
+
     def encode(self, record: Record) -> list[list[int]]:
         if isinstance(record, Conversation):
             return self._encode_conversation(record)

@@ -15,6 +15,9 @@ class Recipe(Protocol):
     sample_length: int  # tokens of text to show at the end
     end_token: int | None  # closes a document or an answer
 
+    def fingerprint(self) -> str:
+        """Text that changes whenever `encode` would give other tokens."""
+
     def encode(self, record: Record) -> list[list[int]]:
         """A record's sequences of tokens, with the complement (`~token`) of each one that is not to be learned."""
 
