@@ -115,6 +115,13 @@ def test_accumulation_recomputation_and_precision_keep_the_losses(flags, unbroke
     assert "--precision" not in options or losses(tmp_path) != losses(unbroken[0])
 
 
+def test_a_run_that_resumes_with_a_larger_batch_finishes_its_epoch(tmp_path):
+    data = write_lines(tmp_path / "notes.txt", ["x" * 80])  # ten rows
+    flags = ["--data", data, "--seq-len", 8, "--out", tmp_path / "out"]
+    train(*flags, "--batch-size", 1, world=1, rank_main=sigterm_on_the_last_rank_in_step_three, status=143)
+    assert "Resuming after step 3 of 5" in train(*flags, "--batch-size", 4, world=1)
+
+
 def test_a_run_that_diverges_says_so_once_and_exports_nothing(flags, tmp_path):
     output = train(*flags, "--lr", 1e30, "--out", tmp_path, status=2)
     assert output.count("Training diverged") == 1 and "Traceback" not in output

@@ -84,12 +84,12 @@ def _claimed(args: Namespace, recipe: Recipe, corpus: Corpus) -> Iterator[None]:
 def _train(args: Namespace, trainer: Trainer) -> int:
     """Resume if there is a checkpoint, and train to the last step. Return the signal that stopped us early, or 0."""
     corpus, rows_per_step = trainer.corpus, trainer.batch_size * args.accumulate
-    steps = args.steps or (math.ceil(len(corpus) / rows_per_step) if args.data else BUILTIN_STEPS)
     checkpoints = args.out and shardwise.Checkpoints(args.out / "checkpoints", keep=args.keep)
     step, saved = checkpoints.load(trainer.model, trainer.optimizer) if checkpoints else (0, None)
-    position = stop = 0
+    position, stop = saved["position"] if saved else 0, 0
+    epoch = step + math.ceil(max(len(corpus) - position, 0) / rows_per_step)  # earlier steps may have had another batch
+    steps = args.steps or (epoch if args.data else BUILTIN_STEPS)
     if saved:
-        position = saved["position"]
         if saved["scaler"]:
             trainer.scaler.load_state_dict(saved["scaler"])
         _say(f"Resuming after step {step} of {steps}.")
