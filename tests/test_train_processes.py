@@ -17,8 +17,8 @@ SMALL = ["--seq-len", "8", "--batch-size", "2"]
 
 
 class Job:
-    def __init__(self, *argv, launcher=()):
-        command = [sys.executable, *launcher, "-m", "shardwise", "train", *map(str, argv)]
+    def __init__(self, *argv, launcher=(), under=()):
+        command = [*under, sys.executable, *launcher, "-m", "shardwise", "train", *map(str, argv)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self.launcher = psutil.Popen(command, start_new_session=True, **pipes)
         self.ranks = []
@@ -62,9 +62,11 @@ def test_ctrl_c_saves_and_leaves_no_process_of_a_job_that_listens_only_on_loopba
     assert f"Stopped by SIGINT after step {len(losses(tmp_path))}. Saved" in output
 
 
-def test_the_ranks_end_with_a_killed_launcher_and_the_run_resumes(tmp_path):
-    with Job(*SMALL, "--steps", 10**6, "--save-every", 2, "--out", tmp_path) as job:
+def test_a_run_under_nohup_outlives_a_hangup_and_ends_with_a_killed_launcher_and_resumes(tmp_path):
+    with Job(*SMALL, "--steps", 10**6, "--save-every", 2, "--out", tmp_path, under=["nohup"]) as job:
         job.wait_for_steps(tmp_path, 3)
+        job.launcher.send_signal(signal.SIGHUP)
+        job.wait_for_steps(tmp_path, len(losses(tmp_path)) + 20)
         job.launcher.kill()
         job.finish()
     steps = len(losses(tmp_path)) + 1

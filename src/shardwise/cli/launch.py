@@ -56,6 +56,8 @@ def launch(argv: list[str], nproc: int) -> int:
             local_addr="127.0.0.1",
             logs_specs=DefaultLogsSpecs(log_dir=logs),
         )
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+            config.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"  # a handler for SIGHUP would undo nohup
         try:
             elastic_launch(config, sys.executable)("-P", "-c", _RANK_PROGRAM, *argv)
         except SignalException as stop:
