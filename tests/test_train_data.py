@@ -45,9 +45,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, way):
 
 
 @pytest.mark.parametrize("name", ["data", "data.txt", "DATA.JSONL", "data.jsonl.gz"])
-def test_json_lines_are_recognised_under_any_name(tmp_path, name):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_json_lines_are_recognised_under_any_name_gzipped_or_not(tmp_path, name, pack):
     data = b'{"text": "one"}\n{"text": ""}\n{"text": "two"}\n'
-    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    (tmp_path / name).write_bytes(pack(data))
     assert contents(tmp_path / name) == ["one", "two"]
 
 

@@ -23,6 +23,7 @@ _MARKS = {  # UTF-32's begin like UTF-16's, so they come first
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_GZIP_MARK = b"\x1f\x8b"
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS = re.compile(rf"(?s).{{1,{PASSAGE_CHARACTERS}}}(?= |\Z)|.{{1,{PASSAGE_CHARACTERS}}}")
@@ -67,11 +68,13 @@ def read(path: Path, *, text_field: str = "text", encoding: str | None = None) -
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """The numbered lines that are not blank, without line ends or byte-order marks."""
-    with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as file:
+    with open(path, "rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MARK) else raw
         try:
             encoding = _encoding(file.read(4096), encoding)
             file.seek(0)
-            for number, line in enumerate(io.TextIOWrapper(file, encoding, "shardwise.mark"), start=1):
+            text = io.TextIOWrapper(file, encoding, "shardwise.mark")
+            for number, line in enumerate(text, start=1):
                 line = line.lstrip("\ufeff").rstrip("\n\x1a")  # files that were joined keep a mark each; DOS ends in ^Z
                 if "\0" in line:
                     raise UsageError(
