@@ -176,6 +176,24 @@ def the_trainer_validates_under_inference_mode():
 
 
 @in_a_folder
+def ranks_predict_different_numbers_of_batches():
+    class Collecting(Module):
+        def on_predict_epoch_end(self):
+            self.counts = self.all_gather(len(self.trainer.predict_loop.predictions)).tolist()
+
+    wanted = make_trainer("ddp").predict(Module(), loader(5))
+    for transport in ("auto", "c10d"):
+        trainer, module = make_trainer(Strategy(sharding={"transport": transport})), Collecting()
+        for batches in (loader(5), iter(list(loader(4))[: 2 - trainer.global_rank])):  # the second has no length
+            predictions = trainer.predict(module, batches)
+            assert module.counts == [2, 1]
+        assert len(predictions) == len(wanted)
+        assert_close(trainer.predict(module, loader(5)), wanted)
+        with pytest.raises(shardwise.ShardingError, match="divergent=True"), shardwise.join(module):
+            pass
+
+
+@in_a_folder
 def manual_optimization_matches_ddp():
     manual = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "limit_val_batches": 0}
     fitted("ddp_find_unused_parameters_true", plain := Manual(), **manual)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ import shardwise
 from shardwise.checkpoint.optional import require
 from shardwise.engine import state as states
 from shardwise.engine.entries import leave_alone
+from shardwise.engine.sites import Region
 from shardwise.errors import CheckpointError
 from shardwise.integrations._common import follow, is_sharded, options_for_shard, shard_once, sharded_scaler
 
@@ -59,6 +61,8 @@ class Strategy(lightning.pytorch.strategies.DDPStrategy):
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 follow(optimizer)
+        if trainer.state.fn == "predict" and not any(isinstance(one, _UnevenPredict) for one in trainer.callbacks):
+            trainer.callbacks.insert(0, _UnevenPredict())  # before any that talk to other ranks when the epoch ends
         plugin = self.precision_plugin
         _replace_scaler(plugin, self.root_device)
         plugin.clip_grad_by_norm = lambda optimizer, limit: shardwise.clip_grad_norm_(_params(optimizer), limit)
@@ -197,6 +201,38 @@ class FabricStrategy(lightning.fabric.strategies.DDPStrategy):
             else:
                 state[name] = rest.pop(name)
         return rest
+
+
+class _UnevenPredict(lightning.Callback):
+    """Lightning does not pad the data of `predict`, so a rank that has fewer batches must go on serving the others."""
+
+    def __init__(self) -> None:
+        self._joined = contextlib.ExitStack()
+        self._must_join = False
+
+    def on_predict_epoch_start(self, trainer: Any, module: nn.Module) -> None:
+        own = trainer.num_predict_batches
+        counts = [own] * trainer.world_size
+        torch.distributed.all_gather_object(counts, own)
+        self._must_join = is_sharded(module) and any(count != own or math.inf in count for count in counts)
+
+    def on_predict_batch_start(self, trainer: Any, module: nn.Module, *batch: Any, **index: Any) -> None:
+        self._join(module)  # no sooner, since other hooks may gather weights when the epoch starts
+
+    def on_predict_epoch_end(self, trainer: Any, module: nn.Module) -> None:
+        self._join(module)  # if this rank had no batch at all
+        self._joined.close()
+
+    def on_exception(self, trainer: Any, module: nn.Module, error: BaseException) -> None:
+        self._joined.__exit__(type(error), error, error.__traceback__)
+
+    def _join(self, module: nn.Module) -> None:
+        if self._must_join:
+            self._must_join = False
+            for settings in (unit.settings for unit in Region(module.modules()).units):
+                self._joined.callback(setattr, settings, "divergent", settings.divergent)
+                settings.divergent = True
+            self._joined.enter_context(shardwise.join(module))
 
 
 class _NoSync:
