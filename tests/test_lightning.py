@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -260,6 +260,14 @@ def by_owner_needs_sharded_checkpoints():
     fitted(Strategy(sharded_checkpoints=True), module := Factored(), "run")
     fitted(Strategy(), resumed := Factored(1), resume="run/epoch=0.ckpt")
     assert_close(weights(resumed), weights(module), atol=0, rtol=0)
+
+
+@in_a_folder
+def weight_averaging_is_refused_before_the_first_step():
+    for callback in (WeightAveraging(), StochasticWeightAveraging(0.1)):
+        with pytest.raises(shardwise.ShardingError, match="WeightAveraging keeps a whole copy"):
+            fitted(Strategy(), module := Module(), callbacks=[callback])
+        assert not module.seen
 
 
 @in_a_folder

@@ -18,7 +18,7 @@ from shardwise.checkpoint.optional import require
 from shardwise.engine import state as states
 from shardwise.engine.entries import leave_alone
 from shardwise.engine.sites import Region
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ShardingError
 from shardwise.integrations._common import follow, is_sharded, options_for_shard, shard_once, sharded_scaler
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ else:
 __all__ = ["FabricStrategy", "Strategy"]
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_AVERAGING = (lightning.pytorch.callbacks.WeightAveraging, lightning.pytorch.callbacks.StochasticWeightAveraging)
 
 
 class Strategy(lightning.pytorch.strategies.DDPStrategy):
@@ -55,6 +56,12 @@ class Strategy(lightning.pytorch.strategies.DDPStrategy):
         self._folder: Path | None = None  # of the checkpoint that is being restored, if it is sharded
 
     def setup(self, trainer: Any) -> None:
+        for callback in trainer.callbacks:
+            if trainer.state.fn == "fit" and isinstance(callback, _AVERAGING):
+                raise ShardingError(
+                    f"{type(callback).__name__} keeps a whole copy of the module, which cannot be mixed with shards. "
+                    "Remove it, and keep the average in a submodule, which is sharded and saved with the rest."
+                )
         self.accelerator.setup(trainer)
         self._shard()
         if trainer.state.fn == "fit":
