@@ -173,6 +173,9 @@ def the_trainer_runs_adafactor_by_owner():
     assert isinstance(ours.optimizer.optimizer, shardwise.optim.ByOwner)
     assert_alike(ours, ddp, tolerance=1e-4)
     assert_alike(trained(Trainer, None, "again", "ours/checkpoint-2", **options), ours, tolerance=0)
+    given = (transformers.Adafactor, {"lr": 0.01, "relative_step": False, "scale_parameter": False})
+    extras = {"model_init": build, "optimizer_cls_and_kwargs": given}
+    assert_alike(trained(Trainer, None, "class", extras=extras, learning_rate=0.01), ours, tolerance=0)
 
 
 @in_a_folder

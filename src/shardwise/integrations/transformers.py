@@ -59,14 +59,15 @@ class Trainer(transformers.Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Shard the model first. By now the Trainer has made its own changes to it."""
         self.accelerator._shard(self.model)
+        given: Any = getattr(self, "optimizer_cls_and_kwargs", None)
+        if given is not None:
+            self.optimizer_cls_and_kwargs = (_for_shards(given[0]), given[1])
         return super().create_optimizer(*args, **kwargs)
 
     @classmethod
     def get_optimizer_cls_and_kwargs(cls, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """An optimizer that does not know DTensors, such as Adafactor, gets whole tensors through `ByOwner`."""
         kind, options = super().get_optimizer_cls_and_kwargs(*args, **kwargs)
-        foreign = isinstance(kind, type) and issubclass(kind, Optimizer) and not kind.__module__.startswith("torch")
-        return _by_owner(kind) if foreign else kind, options
+        return _for_shards(kind), options
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write whole weights, or a PEFT model's adapter, for `from_pretrained`. No rank holds them all meanwhile."""
@@ -114,7 +115,13 @@ class Trainer(transformers.Trainer):
             super()._load_best_model()
 
 
-def _by_owner(kind: type[Optimizer]) -> type[Optimizer]:
+def _for_shards(kind: Any) -> Any:
+    """An optimizer class that may not know DTensors, such as Adafactor, gets whole tensors through `ByOwner`."""
+    if not (isinstance(kind, type) and issubclass(kind, Optimizer)) or issubclass(kind, shardwise.optim.ByOwner):
+        return kind
+    if kind.__module__.partition(".")[0] in ("torch", "torchao"):
+        return kind
+
     class ByOwner(shardwise.optim.ByOwner):  # the Trainer takes anything but a class for a factory
         def __init__(self, params: Any, **options: Any) -> None:
             super().__init__(kind, params, **options)
