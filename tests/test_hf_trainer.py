@@ -235,6 +235,16 @@ def an_accelerate_loop_matches_ddp_and_resumes_bit_for_bit():
 
 
 @in_a_folder
+def an_accelerate_loop_resumes_from_ddp():
+    _, plain, _ = loop(accelerate.Accelerator, 2)
+    accelerator, _, _ = loop(accelerate.Accelerator, 1, save="safetensors")
+    accelerator.save_state("pickled", safe_serialization=False)
+    dist.barrier()
+    for folder in ("safetensors", "pickled"):
+        assert_close(weights(loop(Accelerator, 1, seed=1, load=folder)[1]), weights(plain))
+
+
+@in_a_folder
 def what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="sharding has no option 'stratgy'. Choose from units"):
         Trainer(llama(), arguments("run"), sharding={"stratgy": "keep"})

@@ -114,12 +114,27 @@ class Accelerator(accelerate.Accelerator):
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """Load what `save_state` wrote, on any number of ranks."""
-        with self._set_aside() as (models, optimizers):
-            # A hook is how to learn the folder, which accelerate may choose itself.
-            load = lambda _, folder: models and shardwise.load(Path(folder, SHARDS), models, optimizers)
-            with self.register_load_state_pre_hook(load):
-                super().load_state(*args, **kwargs)
+        """Load what `save_state` wrote, on any number of ranks, sharded or not."""
+        prepared = self._optimizers
+
+        def load(left_to_accelerate: list[nn.Module], folder: str) -> None:
+            files = [Path(folder, f"model{f'_{index}' * bool(index)}.safetensors") for index in range(len(models))]
+            unsharded = files[0].exists() or Path(folder, "pytorch_model.bin").exists()
+            if Path(folder, SHARDS).exists() or not unsharded:
+                shardwise.load(Path(folder, SHARDS), models, optimizers)
+                return
+            self._optimizers.extend(prepared)  # `follow` lets them load a whole state
+            if not files[0].exists():
+                left_to_accelerate.extend(models)
+                return
+            for file, model in zip(files, models, strict=True):
+                shardwise.load_weights(file, model)
+
+        # A hook is how to learn the folder, which accelerate may choose itself.
+        with self._set_aside() as (models, optimizers), contextlib.ExitStack() as stack:
+            if models:
+                stack.enter_context(self.register_load_state_pre_hook(load))
+            super().load_state(*args, **kwargs)
 
     @contextlib.contextmanager
     def _set_aside(self) -> Iterator[tuple[list[nn.Module], list[Optimizer]]]:
