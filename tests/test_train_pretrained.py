@@ -35,7 +35,9 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+    folder = save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+    (folder / "generation_config.json").write_text('{"temperature": 0.7}')  # unused without do_sample
+    return folder
 
 
 def assert_the_export_has_the_reported_loss(out, output):
@@ -57,6 +59,7 @@ def test_a_model_is_fine_tuned_in_full_on_text_and_exported_with_its_tokenizer(g
     before, after = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (gpt2, out / "model"))
     assert after.encode("every rank") == before.encode("every rank")
     assert after.chat_template is None
+    assert transformers.GenerationConfig.from_pretrained(out / "model").temperature == 0.7
 
 
 def test_the_plain_chat_template_is_exported_by_a_run_that_finds_its_tokens_made(gpt2, tmp_path):

@@ -146,7 +146,11 @@ def _as_pretrained(
             require("transformers.dynamic_module_utils").custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
         if model.can_generate():
-            model.generation_config.save_pretrained(folder)
+            # Its `save_pretrained` refuses settings that are merely unused, which many published models have.
+            generation = copy.copy(model.generation_config)
+            generation.compile_config = None  # which cannot be read back
+            generation.validate()
+            generation.to_json_file(folder / "generation_config.json")
 
     return weights, write_configs, exact
 
