@@ -164,3 +164,9 @@ def test_a_missing_folder_and_rows_longer_than_the_model_allows_are_refused(gpt2
         PretrainedRecipe(str(gpt2 / "missing"), None, None)
     with pytest.raises(UsageError, match="more than the 24 positions"):
         PretrainedRecipe(str(gpt2), 25, None)
+
+
+def test_a_model_that_peft_cannot_adapt_is_refused_in_one_line(tmp_path):
+    model, data = save_tiny_model(tmp_path / "model", "mamba"), write_lines(tmp_path / "notes.txt", sentences(5))
+    output = train("--model", model, "--data", data, "--out", tmp_path / "out", "--lora", world=1, status=2)
+    assert "Leave out --lora" in output and "Traceback" not in output

@@ -119,7 +119,11 @@ class PretrainedRecipe:
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it by itself
-            adapted: nn.Module = peft.get_peft_model(model, config)
+            try:
+                adapted: nn.Module = peft.get_peft_model(model, config)
+            except ValueError as error:
+                cause = " ".join(str(error).split())
+                raise UsageError(f"PEFT cannot adapt {self.name} ({cause}). Leave out --lora.") from None
         return shardwise.shard(adapted)
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
