@@ -277,7 +277,10 @@ def test_the_manuals_70b_model_on_1024_ranks_is_planned_from_its_config(tmp_path
     monkeypatch.chdir(tmp_path)
     (tmp_path / "llama-70b").mkdir()
     (tmp_path / "llama-70b" / "config.json").write_text(blocks_of("json")[0])
-    assert main([*shlex.split(blocks_of("sh")[0].splitlines()[-1])[1:], "--json"]) == 0
+    command = shlex.split(blocks_of("sh")[0].splitlines()[-1])[1:]
+    assert main(command) == 0
+    assert capsys.readouterr().out == blocks_of("text")[0]
+    assert main([*command, "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert (plan["parameters"], len(plan["units"]), len(plan["options"])) == (70_553_706_496, 83, 16)
     best, share = plan["best"], plan["parameters"] / 1024
