@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import shardwise
 from manual import run_section, shared_folder
@@ -63,7 +63,7 @@ class Module(lightning.LightningModule):
     def training_step(self, batch):
         return self.loss(batch.x, batch.y)
 
-    def validation_step(self, batch):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.inference.append(torch.is_inference_mode_enabled())
         size = sum(param.square().sum() for param in self.parameters())
         self.log("val", self.loss(batch.x, batch.y) + 0.01 * size, sync_dist=True, batch_size=2)
@@ -191,6 +191,24 @@ def ranks_predict_different_numbers_of_batches():
         assert_close(trainer.predict(module, loader(5)), wanted)
         with pytest.raises(shardwise.ShardingError, match="divergent=True"), shardwise.join(module):
             pass
+
+
+@in_a_folder
+def ranks_validate_different_numbers_of_batches():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(own.dataset)
+
+    own = loader(6 - 2 * torch.distributed.get_rank())
+    for loaders in ([own, own], DataLoader(Stream(), 2)):
+        results = []
+        for strategy in (Strategy(), "ddp"):
+            trainer, module = make_trainer(strategy, use_distributed_sampler=False), Module()
+            trainer.fit(module, loader(4), loaders)
+            with pytest.MonkeyPatch.context() as patch:  # so that it runs under inference mode
+                patch.setattr("lightning.pytorch.loops.utilities._distributed_is_initialized", lambda: False)
+                results.append((trainer.validate(module, loaders, verbose=False), module.seen, weights(module)))
+        assert_close(*results)
 
 
 @in_a_folder

@@ -68,8 +68,8 @@ class Strategy(lightning.pytorch.strategies.DDPStrategy):
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 follow(optimizer)
-        if trainer.state.fn == "predict" and not any(isinstance(one, _UnevenPredict) for one in trainer.callbacks):
-            trainer.callbacks.insert(0, _UnevenPredict())  # before any that talk to other ranks when the epoch ends
+        if not any(isinstance(callback, _UnevenBatches) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _UnevenBatches())  # before any that talk to other ranks when the epoch ends
         plugin = self.precision_plugin
         _replace_scaler(plugin, self.root_device)
         plugin.clip_grad_by_norm = lambda optimizer, limit: shardwise.clip_grad_norm_(_params(optimizer), limit)
@@ -210,36 +210,51 @@ class FabricStrategy(lightning.fabric.strategies.DDPStrategy):
         return rest
 
 
-class _UnevenPredict(lightning.Callback):
-    """Lightning does not pad the data of `predict`, so a rank that has fewer batches must go on serving the others."""
+class _UnevenBatches(lightning.Callback):
+    """Outside training, ranks may have different numbers of batches. One that is done goes on serving the others."""
 
     def __init__(self) -> None:
-        self._joined = contextlib.ExitStack()
-        self._must_join = False
+        self._joined: contextlib.ExitStack | None = None
+        self._counts: list[float] = []  # this rank's, for each loader; none if all ranks have the same
+
+    def on_validation_epoch_start(self, trainer: Any, module: nn.Module) -> None:
+        self._compare(module, trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+
+    def on_test_epoch_start(self, trainer: Any, module: nn.Module) -> None:
+        self._compare(module, trainer.num_test_batches)
 
     def on_predict_epoch_start(self, trainer: Any, module: nn.Module) -> None:
-        own = trainer.num_predict_batches
-        counts = [own] * trainer.world_size
-        torch.distributed.all_gather_object(counts, own)
-        self._must_join = is_sharded(module) and any(count != own or math.inf in count for count in counts)
+        self._compare(module, trainer.num_predict_batches)
 
-    def on_predict_batch_start(self, trainer: Any, module: nn.Module, *batch: Any, **index: Any) -> None:
-        self._join(module)  # no sooner, since other hooks may gather weights when the epoch starts
+    def _compare(self, module: nn.Module, own: list[float]) -> None:
+        everyones = [own] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(everyones, own)
+        uneven = any(counts != own or math.inf in counts for counts in everyones)
+        self._counts = own if uneven and is_sharded(module) else []
 
-    def on_predict_epoch_end(self, trainer: Any, module: nn.Module) -> None:
-        self._join(module)  # if this rank had no batch at all
-        self._joined.close()
-
-    def on_exception(self, trainer: Any, module: nn.Module, error: BaseException) -> None:
-        self._joined.__exit__(type(error), error, error.__traceback__)
-
-    def _join(self, module: nn.Module) -> None:
-        if self._must_join:
-            self._must_join = False
+    def _join(self, trainer: Any, module: nn.Module, *batch: Any) -> None:
+        if self._counts and self._joined is None:
+            self._joined = contextlib.ExitStack()
             for settings in (unit.settings for unit in Region(module.modules()).units):
                 self._joined.callback(setattr, settings, "divergent", settings.divergent)
                 settings.divergent = True
             self._joined.enter_context(shardwise.join(module))
+
+    def _leave(self, trainer: Any, module: nn.Module, error: BaseException | None = None) -> None:
+        joined, self._joined = self._joined, None
+        if joined is not None:
+            joined.__exit__(error and type(error), error, error and error.__traceback__)
+
+    def _leave_if_last(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, loader: int = 0) -> None:
+        """Lightning syncs the metrics of a loader before it calls any other hook."""
+        loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop}
+        progress = loops.get(trainer.state.fn.value, trainer.test_loop).batch_progress
+        if self._joined and (index + 1 >= self._counts[loader] or progress.is_last_batch):
+            self._leave(trainer, module)
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _join
+    on_validation_batch_end = on_test_batch_end = _leave_if_last
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_exception = _leave
 
 
 class _NoSync:
