@@ -259,6 +259,42 @@ def every_form_of_checkpointing_works(rank, world, transport):
     matches(rank, world, transport, lambda: Stack(type("Reentrant", (PartlyRecomputed,), {"reentrant": True})), steps=2)
 
 
+class Stateful(Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.expand = nn.utils.parametrizations.spectral_norm(self.expand)
+        self.expand.parametrizations.weight[0]._v.normal_()
+        self.register_buffer("replaced", torch.ones(()))
+        self.register_buffer("large", torch.ones(20_000))
+        self.calls = 0
+
+    def forward(self, x, earlier):
+        self.calls += 1
+        self.replaced = self.replaced * 0.9
+        earlier.append(x * self.large.mul_(0.9).mean() * self.replaced / self.calls)
+        return super().forward(sum(earlier))
+
+
+def sharing_a_list(model, x):
+    earlier = []
+    for layer in model.layers:
+        x = layer(x, earlier)
+    return x
+
+
+@check
+def recomputation_starts_from_the_state_of_the_forward_and_leaves_no_trace(rank, world, transport):
+    plain, model = pair(lambda: Stack(Stateful, sharing_a_list), transport=transport, recompute=True)
+    for one in (plain, model):
+        loss = one(batch(0)).square().mean() + one(batch(1)).square().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_same(grads_of(model), grads_of(plain))
+    assert_same(dict(model.named_buffers()), dict(plain.named_buffers()))
+    assert model.layers[0].calls == 2
+
+
 @check
 def the_users_saved_tensor_hooks_get_activations_and_no_weights(rank, world, transport):
     _, model = pair(transport=transport)

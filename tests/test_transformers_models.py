@@ -75,8 +75,12 @@ def llama_trains_with_its_own_checkpointing(rank, world, transport):
 
 
 @check
-def llama_trains_with_recomputation(rank, world, transport):
-    matches(rank, world, transport, llama, recompute=True)
+def recomputation_does_not_fill_the_cache_of_keys_and_values_twice(rank, world, transport):
+    def padded(rank, step):
+        return tokens(rank, step) | {"attention_mask": torch.tensor([[1, 1, 1, 0, 0], [1] * 5])}
+
+    for build in (llama, t5):
+        matches(rank, world, transport, build, padded, recompute=True)
 
 
 @check

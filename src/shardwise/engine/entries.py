@@ -23,6 +23,7 @@ from shardwise.engine.calls import Call
 from shardwise.engine.casts import Cast
 from shardwise.engine.passes import forward_activity, passes
 from shardwise.engine.registry import gate_of_mesh
+from shardwise.engine.rewind import Rewind
 from shardwise.engine.sites import SITE, Outline, Parameters, Region, Site, site_of
 from shardwise.engine.status import Activity
 from shardwise.engine.unit import slot_of
@@ -171,7 +172,18 @@ _eager = functools.partial(_torch.untraced, recursive=False)
 
 @_eager
 def _run_checkpointed(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return checkpoint(lambda *args: _run_forward(module, args, kwargs), *args, use_reentrant=False)
+    rewind = Rewind(module, (*args, *kwargs.values()))
+    output = checkpoint(functools.partial(_run_again, module, rewind, kwargs), *args, use_reentrant=False)
+    rewind.note_changes()
+    return output
+
+
+@_eager
+def _run_again(module: nn.Module, rewind: Rewind, kwargs: dict[str, Any], *args: Any) -> Any:
+    if not rewind.noted:
+        return _run_forward(module, args, kwargs)
+    with rewind:
+        return _run_forward(module, args, kwargs)
 
 
 @_eager
