@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardwise
-from parity import TRANSPORTS, Checks, Layer, Stack, assert_same, backprop, batch, pair, sgd, train_both, weights
+from parity import TRANSPORTS, Checks, Layer, Stack, assert_same, backprop, batch, grads, pair, sgd, train_both, weights
 from shardwise import ShardingError
 
 check = Checks(world=2)
@@ -131,6 +131,24 @@ def a_step_with_gradients_that_no_sync_kept_back(rank, world, transport):
         sgd(model).step()
     model.zero_grad()  # which must also clear what was kept back
     train_both(plain, model, rank, world, steps=1)
+
+
+@check
+def a_weight_replaced_between_forward_and_backward(rank, world, transport):
+    plain, model = pair(transport=transport)
+
+    def doubled(model):
+        changed = {name: param * 2 for name, param in model.named_parameters()}
+        return torch.func.functional_call(model, changed, batch(0)).sum()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        doubled(model).backward()
+    model.zero_grad()
+    with shardwise.gathered(model):
+        loss = doubled(model)
+    loss.backward()
+    doubled(plain).backward()
+    assert_same(grads(model), grads(plain))
 
 
 @check

@@ -28,7 +28,8 @@ from shardwise.errors import ShardingError
 def changed_since_forward(name: str) -> ShardingError:
     return ShardingError(
         f"{name} is needed for a gradient, but has been modified by an inplace operation since the forward that "
-        "used it. Run backward before the optimizer step, or run the forward again after it."
+        "used it. Run backward before the optimizer step, or run the forward again after it. If "
+        "functional_call has replaced it, give that call whole weights, inside `with shardwise.gathered(model):`."
     )
 
 

@@ -104,8 +104,7 @@ def _as_weight(tensor: Tensor) -> _SavedWeight | None:
         return None
     if slot is None or slot.unit.settings.keep_weights or tensor.is_conj() or tensor.is_neg():
         return None
-    version = _torch.version(slot.param)
-    return _SavedWeight(slot, version, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    return _SavedWeight(slot, slot.version, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
 def _as_piece(tensor: Tensor) -> _SavedWeight | None:
@@ -135,7 +134,7 @@ def _copied_weight(copy: Tensor) -> Slot | None:
 @_torch.never_compiled
 def _gather_again(saved: _SavedWeight) -> Tensor:
     slot = saved.slot
-    if _torch.version(slot.param) != saved.version:
+    if slot.version != saved.version:
         raise changed_since_forward(slot.name)
     if _torch.in_backward():
         whole = passes.call(slot.unit).values[slot.index]

@@ -60,19 +60,25 @@ class Slot:
         self.shared_rows: Tensor | None = None  # in shared memory: this rank's rows, and all the rows
         self.shared_whole: Tensor | None = None
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
-        self.version_shown = _torch.version(param)
         self.whole_version = 0  # of `shared_whole`, as the engine left it
         self._origin = Origin(weakref.ref(self), self.dtype)
         self.hold(param)
+        self.version_shown = self.version
         unit.slots.append(self)
         unit.has_pieces |= piece is not None
 
     def hold(self, param: Tensor) -> None:
         self.param = param
+        self._identity = id(param) << 32
         self.attributes = {name: value for name, value in vars(param).items() if name != "_is_param"}
         _slots[id(param)] = self
         for home, name in self.homes:
             dict.__setitem__(home, name, param)
+
+    @property
+    def version(self) -> int:
+        """Changes when the parameter is written to, and when another tensor takes its place."""
+        return self._identity + _torch.version(self.param)
 
     @property
     def local(self) -> Tensor:
@@ -141,7 +147,7 @@ class Unit:
         return mask
 
     def versions(self) -> list[int]:
-        return [_torch.version(slot.param) for slot in self.slots]
+        return [slot.version for slot in self.slots]
 
     def show_changes(self) -> None:
         """Pass the shards' changes on to the whole weights that are views of them, where autograd looks for them."""
