@@ -152,6 +152,19 @@ def a_weight_replaced_between_forward_and_backward(rank, world, transport):
 
 
 @check
+def a_weight_frozen_or_unfrozen_in_its_own_forward(rank, world, transport):
+    for before in (True, False):
+        _, model = pair(transport=transport)
+        expand = model.layers[1].expand.requires_grad_(before)
+        expand.register_forward_pre_hook(lambda layer, _: layer.requires_grad_(layer.wanted) and None)
+        expand.wanted = before
+        backprop(model, batch(rank))
+        expand.wanted = not before
+        with pytest.raises(ShardingError, match="layers.1.expand.weight was frozen or unfrozen .* between passes"):
+            model(batch(rank))
+
+
+@check
 def pickling_a_sharded_model(rank, world, transport):
     with pytest.raises(ShardingError, match="shardwise.save"):
         pickle.dumps(pair(transport=transport)[1])

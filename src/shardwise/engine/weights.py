@@ -29,6 +29,8 @@ def origin_of(tensor: Tensor) -> Origin | None:
 class Whole(nn.Parameter):
     """A gathered weight. It computes as a plain tensor, but a write through `.data` cannot go unnoticed."""
 
+    derived = False  # a view or a detached alias, whose flags are its own
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -38,6 +40,21 @@ class Whole(nn.Parameter):
         origin = origin_of(self)
         slot = origin and origin.slot()
         refuse_write(slot.name if slot else "A weight")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            if value == self.requires_grad:
+                return
+            if not self.derived and (origin := origin_of(self)) and (slot := origin.slot()):
+                raise ShardingError(
+                    f"{slot.name} was frozen or unfrozen while its unit was running, which would not reach the "
+                    "parameter. Call requires_grad_ between passes, or use detach() in the forward."
+                )
+        super().__setattr__(name, value)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         # Registering a parametrization sets a weight to itself, which PEFT does in every forward of LoRA on experts.
@@ -59,6 +76,7 @@ class FrozenUnderAutocast(Whole):
                 result = func(*args, **(kwargs or {}))
             if type(result) is Tensor and result.layout is torch.strided and origin_of(result):
                 result.__class__ = cls  # a view, such as its transpose
+                vars(result)["derived"] = True
             return result
 
 
