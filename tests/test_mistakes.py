@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -162,6 +163,22 @@ def a_weight_frozen_or_unfrozen_in_its_own_forward(rank, world, transport):
         expand.wanted = not before
         with pytest.raises(ShardingError, match="layers.1.expand.weight was frozen or unfrozen .* between passes"):
             model(batch(rank))
+
+
+@check
+def a_loss_that_reads_a_parameter_outside_the_model(rank, world, transport):
+    model = Stack()
+    model.temperature = nn.Parameter(torch.ones(()))
+    optimizer = sgd(shardwise.shard(model, transport=transport))
+    with warnings.catch_warnings(action="error"):
+        for param in model.parameters():
+            param.grad = torch.zeros_like(param)
+        optimizer.step()
+        backprop(model, batch(rank))
+        optimizer.step()
+    (model.temperature * (rank + 1)).backward()
+    with pytest.warns(UserWarning, match="temperature has a gradient .* not averaged .* shardwise.gathered"):
+        optimizer.step()
 
 
 @check

@@ -17,6 +17,7 @@ from shardwise.engine.unit import Slot, Unit
 
 
 def as_gradient(slot: Slot, shard: Tensor) -> Tensor:
+    slot.accounted_for = True
     return _torch.make_dtensor(shard, _torch.spec_of(slot.param))
 
 

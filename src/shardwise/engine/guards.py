@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from shardwise import _torch
 from shardwise.engine import gradients
 from shardwise.engine.passes import gate_of_unit, passes
+from shardwise.engine.pieces import local
 from shardwise.engine.state import fit_loaded_state
 from shardwise.engine.survey import successor
 from shardwise.engine.unit import Slot, slot_of
@@ -65,6 +67,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     passes.pause()
     for slot in slots:
+        if not slot.accounted_for and slot.param.grad is not None:
+            _warn_of_own_gradient(slot, slot.param.grad)
         if slot.unsynced is not None:
             gradients.honour_zero_grad(slot.unit)
         if slot.unsynced is not None:
@@ -72,6 +76,19 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 f"The gradient of {slot.name} is still on this rank alone, since its last backward ran under "
                 "no_sync. Run the last backward before each optimizer step outside it."
             )
+
+
+def _warn_of_own_gradient(slot: Slot, grad: torch.Tensor) -> None:
+    """It is no error, since it is right where the ranks' terms are equal, as a penalty on the weights is."""
+    slot.accounted_for = slot.unit.grid.team.size == 1 or not local(grad).numel()
+    if not slot.accounted_for and local(grad).any():  # torch's checkpoints step with zeros, to make state
+        slot.accounted_for = True
+        warnings.warn(
+            f"{slot.name} has a gradient that no forward of the model gave it, and that is not averaged over the "
+            "ranks. If it comes from a loss that reads the parameter outside the model and depends on this rank's "
+            "data, compute that loss inside `with shardwise.gathered(module):`.",
+            stacklevel=2,
+        )
 
 
 @_torch.untraced

@@ -56,6 +56,7 @@ class Slot:
         self.dtype = param.dtype
         self.homes: list[tuple[dict[str, Any], str]] = []  # where modules keep it
         self.unsynced: Tensor | None = None  # the whole gradient that `no_sync` has kept back
+        self.accounted_for = param.grad is not None  # whether a `.grad` of it can be the engine's work
         self.grad_seen: tuple[int, int] | None = None  # to notice a `zero_grad` meanwhile
         self.shared_rows: Tensor | None = None  # in shared memory: this rank's rows, and all the rows
         self.shared_whole: Tensor | None = None
