@@ -182,6 +182,31 @@ def a_loss_that_reads_a_parameter_outside_the_model(rank, world, transport):
 
 
 @check
+def a_write_to_some_rows_of_a_shard(rank, world, transport):
+    plain, model = pair(transport=transport)
+    weight = model.last.weight
+    writes = (
+        lambda: weight.data[1].fill_(0),
+        lambda: weight[1].data.mul_(2),
+        lambda: weight[1:3][0].fill_(1),
+        lambda: weight.__setitem__(4, 0),
+        lambda: weight.data.__setitem__(slice(3, None), weight.data[:2]),
+        lambda: nn.init.normal_(weight.chunk(2)[0]),
+        lambda: nn.init.zeros_(weight.narrow(0, 1, 2)),
+    )
+    for write in writes:
+        with torch.no_grad(), pytest.raises(ShardingError, match="rows of a sharded tensor .* write=True"):
+            write()
+    for one in (plain, model):
+        one.last.weight.data[:, 1].zero_()
+        one.last.weight.data[:, 2:4] = one.last.weight.data[:, 4:]
+        one.last.bias.data[:].mul_(2)
+    assert_same({"read": weight[1:3].clone().add_(weight[0])}, {"read": plain.last.weight[1:3] + plain.last.weight[0]})
+    assert weight[4, 0].item() == plain.last.weight[4, 0].item()
+    train_both(plain, model, rank, world)
+
+
+@check
 def pickling_a_sharded_model(rank, world, transport):
     with pytest.raises(ShardingError, match="shardwise.save"):
         pickle.dumps(pair(transport=transport)[1])

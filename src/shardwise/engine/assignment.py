@@ -27,7 +27,7 @@ def honour_data_assignment() -> None:
 
 def _assign(tensor: DTensor, value: Tensor) -> None:
     slot = slot_of(tensor)
-    if slot is None and not _on_our_mesh(tensor):
+    if slot is None and not on_our_mesh(tensor):
         _PLAIN.__set__(tensor, value)
         return
     if not (isinstance(value, DTensor) and (value.shape, value.placements) == (tensor.shape, tensor.placements)):
@@ -39,5 +39,5 @@ def _assign(tensor: DTensor, value: Tensor) -> None:
     _torch.take_local(tensor, value)
 
 
-def _on_our_mesh(tensor: DTensor) -> bool:
+def on_our_mesh(tensor: DTensor) -> bool:
     return any(tensor.device_mesh is grid.mesh for gate in all_gates() for grid in gate.grids.values())

@@ -20,6 +20,7 @@ from shardwise.engine.entries import intercept
 from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
 from shardwise.engine.hooks import move_hooks
+from shardwise.engine.parts import guard_parts
 from shardwise.engine.pieces import local
 from shardwise.engine.settings import Settings
 from shardwise.engine.sites import Parameters, Site, site_of
@@ -35,6 +36,7 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
     """
     guards.watch_optimizers()
     honour_data_assignment()
+    guard_parts()
     entries = [entry for entries in survey.units.values() for entry in entries]
     across = tensor_parallel.prepare(gate, grid, {entry.name: entry.param for entry in entries}, survey.model)
     tensors = {entry.name: entry.param.is_meta for entry in entries}
