@@ -243,7 +243,7 @@ class _UnevenBatches(lightning.Callback):
     def _leave(self, trainer: Any, module: nn.Module, error: BaseException | None = None) -> None:
         joined, self._joined = self._joined, None
         if joined is not None:
-            joined.__exit__(error and type(error), error, error and error.__traceback__)
+            joined.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     def _leave_if_last(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, loader: int = 0) -> None:
         """Lightning syncs the metrics of a loader before it calls any other hook."""
