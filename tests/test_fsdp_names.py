@@ -14,6 +14,7 @@ from torch import nn
 from fsdp_support import OURS, TORCH, Block, Net
 from shardwise import fsdp
 from shardwise.fsdp import api, wrap
+from shardwise.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 
 def public_objects():
@@ -26,12 +27,16 @@ def public_objects():
 def plain(default):
     if isinstance(default, enum.Enum):
         return default.name
-    return (type(default).__name__, vars(default)) if dataclasses.is_dataclass(default) else default
+    if dataclasses.is_dataclass(default):  # newer releases add fields, which are None unless they are used
+        return type(default).__name__, {name: value for name, value in vars(default).items() if value is not None}
+    return default
 
 
 def assert_same_signature(ours, theirs):
     """Ours may have more arguments, at the end, by keyword only and with defaults."""
     got, want = (list(inspect.signature(function).parameters.values()) for function in (ours, theirs))
+    if ours is ShardedGradScaler.__init__ and want[1].default is None:  # newer ones infer the device, as ours does
+        got[1] = got[1].replace(default=None)
     describe = lambda arguments: [(one.name, one.kind, plain(one.default)) for one in arguments]
     assert describe(got[: len(want)]) == describe(want), ours
     assert all(extra.kind is extra.KEYWORD_ONLY and extra.default is not extra.empty for extra in got[len(want) :])
@@ -70,6 +75,13 @@ def test_torchs_option_objects_become_ours_and_others_are_refused():
     for wrong in (theirs.MixedPrecisionPolicy(), torch.bfloat16, "bf16"):
         with pytest.raises(TypeError, match="mixed_precision is .* Pass a MixedPrecision"):
             api.ours(wrong, fsdp.MixedPrecision, "mixed_precision")
+
+
+def test_an_option_of_a_newer_torch_is_not_dropped_in_silence():
+    newer = dataclasses.make_dataclass("CPUOffload", [("offload_params", bool, False), ("to_disk", bool, False)])
+    assert api.ours(newer(True), fsdp.CPUOffload, "cpu_offload") == fsdp.CPUOffload(True)
+    with pytest.raises(ValueError, match="cpu_offload sets to_disk"):
+        api.ours(newer(True, True), fsdp.CPUOffload, "cpu_offload")
 
 
 POLICIES = {

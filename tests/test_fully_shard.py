@@ -293,3 +293,31 @@ def refusals(rank, world):
 
 def test_tuning_changes_no_result_registered_methods_compute_and_mistakes_are_refused():
     run(each, tuned, unused, methods, refusals)
+
+
+def finalized_by_hand(rank, world):
+    model = composed(Net())
+    model.set_manual_backward_finalization(True)
+    assert model.finalize_backward() is None
+    model.set_requires_gradient_sync(False)
+    for step in (0, 1):
+        loss_of(model, step, rank).backward()
+    model.set_requires_gradient_sync(True)
+    with torch.no_grad():
+        model.finalize_backward(async_op=True).wait()
+    assert_same_gradients(model, with_mean_gradients(Net(), world, steps=(0, 1)))
+    sgd(model).step()
+
+
+def one_parameter_in_its_own_dtype(rank, world):
+    layer, seen = nn.Linear(3, 5), []
+    layer.forward = lambda x: seen.extend([layer.weight.dtype, layer.bias.dtype])
+    policy = MixedPrecisionPolicy(torch.bfloat16, param_dtype_override_fn=lambda p: p.dtype if p.ndim == 1 else None)
+    fully_shard(layer, mp_policy=policy)(torch.ones(3))
+    assert seen == [torch.bfloat16, torch.float32]
+    with pytest.raises(ValueError, match="param_dtype_override_fn gave torch.float16"):
+        fully_shard(Net(), mp_policy=MixedPrecisionPolicy(param_dtype_override_fn=lambda _: torch.float16))
+
+
+def test_backward_can_be_finalized_by_hand_and_a_parameter_can_keep_its_dtype():
+    run(each, finalized_by_hand, one_parameter_in_its_own_dtype, world=3)

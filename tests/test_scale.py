@@ -62,7 +62,7 @@ def footprint():
         "maps": len(process.memory_maps()),
         "objects": len(gc.get_objects()),
         "blocks": sys.getallocatedblocks(),
-        "bytes": process.memory_info().rss,
+        "bytes": (memory := process.memory_info()).rss - memory.shared,  # libraries' pages come and go
     }
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from harness import run
 from shardwise import _torch
@@ -265,3 +267,24 @@ def test_casts_items_and_grouped_products_dispatch_to_the_named_operators():
         one.double().item()
         torch.nn.functional.grouped_mm(groups, groups)
     assert listener.seen == [_torch.cast_operator, _torch.item_operator, _torch.grouped_product]
+
+
+def test_selective_checkpointing_runs_under_hooks_that_are_marked_as_ours():
+    pack = lambda tensor: tensor.detach()
+    _torch.mark_as_not_the_users(pack, None)
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+    x = torch.eye(2, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        checkpoint(lambda x: (x @ x).sum(), x, use_reentrant=False, context_fn=contexts).backward()
+    assert x.grad.tolist() == [[2, 2], [2, 2]]
+
+
+def sums_in_bf16(rank, world):
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    layer = fsdp.fully_shard(torch.nn.Linear(1, 2, bias=False), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    layer(torch.tensor([[1.0, 2**-12][rank]])).sum().backward()
+    return layer.weight.grad.to_local().item() == 0.5  # the second rank's term is rounded away
+
+
+def test_the_default_reduce_dtype_of_fsdp2_is_known():
+    assert run(sums_in_bf16) == [_torch.FSDP2_REDUCES_IN_PARAM_DTYPE] * 2

@@ -9,6 +9,7 @@ from shardwise._torch.autograd import (
     computing_gradients,
     gradient_hooks,
     in_backward,
+    mark_as_not_the_users,
     outside_user_modes,
     pop_saved_hooks,
     priority,
@@ -44,6 +45,7 @@ from shardwise._torch.groups import (
 )
 from shardwise._torch.modules import (
     CHECKPOINT_WRAPPED,
+    FSDP2_REDUCES_IN_PARAM_DTYPE,
     BatchNorm,
     forget_cached_weights,
     has_forward_hooks,

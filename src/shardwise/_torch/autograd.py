@@ -20,6 +20,11 @@ def top_saved_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def mark_as_not_the_users(pack: Callable[[Tensor], Any], outer: object) -> None:
+    """Newer selective checkpointing refuses to run under a user's hooks. Let it look past these, to the outer pair."""
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=outer)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNorm: type[nn.Module] = _BatchNorm
 CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"  # the child of torch's activation-checkpointing wrapper
+FSDP2_REDUCES_IN_PARAM_DTYPE = torch.__version__ < "2.15"  # where no reduce dtype is given
 
 
 def forget_cached_weights(module: nn.RNNBase) -> None:

@@ -44,10 +44,10 @@ def push_hooks(at_unit: bool, copies: bool) -> bool:
             return False
         _torch.push_saved_hooks(_pack, _unpack)
         return True
-    if not at_unit or outer[0] is _pack or isinstance(getattr(outer[0], "__self__", None), _Chained):
+    if not at_unit or outer[0] is _pack or isinstance(outer[0], _Chained):
         return False
     chained = _Chained(*outer)
-    _torch.push_saved_hooks(chained.pack, chained.unpack)
+    _torch.push_saved_hooks(chained, chained.unpack)
     return True
 
 
@@ -55,6 +55,9 @@ def push_hooks(at_unit: bool, copies: bool) -> bool:
 def _pack(tensor: Tensor) -> Any:
     # Detached, since a saved output that held its own `grad_fn` would never be freed.
     return _as_weight(tensor) or (tensor.detach(), tensor._version)
+
+
+_torch.mark_as_not_the_users(_pack, None)
 
 
 @_torch.never_compiled
@@ -76,9 +79,10 @@ class _Chained:
 
     def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         self._pack, self._unpack = pack, unpack
+        _torch.mark_as_not_the_users(self, (pack, unpack))
 
     @_torch.never_compiled
-    def pack(self, tensor: Tensor) -> Any:
+    def __call__(self, tensor: Tensor) -> Any:
         return _as_weight(tensor) or self._pack(tensor)
 
     @_torch.never_compiled_itself  # this is where checkpointing recomputes

@@ -23,14 +23,9 @@ from shardwise.fsdp.api import (
     StateDictSettings,
     StateDictType,
 )
-from shardwise.fsdp.composable import (
-    FSDPModule,
-    UnshardHandle,
-    fully_shard,
-    register_fsdp_forward_method,
-    share_comm_ctx,
-)
+from shardwise.fsdp.composable import fully_shard, register_fsdp_forward_method
 from shardwise.fsdp.fully_sharded_data_parallel import FullyShardedDataParallel
+from shardwise.fsdp.module import FSDPModule, GradientReductionHandle, UnshardHandle, share_comm_ctx
 
 __all__ = [
     "BackwardPrefetch",
@@ -41,6 +36,7 @@ __all__ = [
     "FullOptimStateDictConfig",
     "FullStateDictConfig",
     "FullyShardedDataParallel",
+    "GradientReductionHandle",
     "LocalOptimStateDictConfig",
     "LocalStateDictConfig",
     "MixedPrecision",

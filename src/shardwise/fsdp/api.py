@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -169,15 +169,20 @@ class MixedPrecisionPolicy:
 
     Attributes:
         param_dtype: Of weights in forward and backward.
-        reduce_dtype: Of gradients as they are averaged; by default `param_dtype`.
+        reduce_dtype: Of gradients as they are averaged; by default as in the installed torch, which is
+            `param_dtype` before 2.15 and the parameter's own dtype since.
         output_dtype: What the module's floating-point outputs are cast to.
         cast_forward_inputs: Cast its floating-point inputs to `param_dtype`.
+        param_dtype_override_fn: Returns a parameter's own dtype if it is to be used and averaged in that, else None.
     """
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     output_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = True
+    param_dtype_override_fn: Callable[[torch.nn.Parameter], torch.dtype | None] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
 
 
 @dataclass
@@ -227,6 +232,9 @@ def ours(value: Any, kind: type[Option], argument: str) -> Option:
                 member: Option = twin[value.name]
                 return member
             names = [field.name for field in dataclasses.fields(twin) if hasattr(value, field.name)]
+            for field in dataclasses.fields(theirs) if dataclasses.is_dataclass(theirs) else ():
+                if field.name not in names and getattr(value, field.name) != field.default:  # of a newer torch
+                    raise ValueError(f"{argument} sets {field.name}, which shardwise does not have. Leave it out.")
             option: Option = twin(**{name: getattr(value, name) for name in names})
             return option
     raise TypeError(f"{argument} is {value!r}. Pass a {kind.__name__}, from shardwise.fsdp or from torch.")

@@ -32,6 +32,7 @@ def shard_unit(
     split: bool = True,
     share_buffers: bool = False,
     prepare: Callable[[], None] = lambda: None,
+    exempts: Callable[[nn.Parameter], bool] = lambda _: False,  # from mixed precision
 ) -> Site:
     """Make one unit of what earlier calls have left of `module`. Unlike `shardwise.shard`, this may be nothing."""
     if transport not in ("auto", "c10d"):
@@ -55,6 +56,8 @@ def shard_unit(
         # Ranks keep their own buffers unless asked, as in torch: a buffer may be this rank's on purpose.
         survey = Survey(module, (), {*ignored, *(() if share_buffers else module.buffers())}, settings.precision)
         survey.untouched = set(ignored)
+        for entry in (entry for entries in survey.units.values() for entry in entries):
+            entry.exempt |= exempts(entry.param)
         options = vars(settings) | {"mesh": mesh and mesh.shape, "hybrid": hybrid, "split": split}
         options |= {"transport": transport, "sync_module_states": share_buffers}
         agree(gate, [*(f"{name}={value!r}" for name, value in options.items()), *survey.facts()])

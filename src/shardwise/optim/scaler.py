@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise import _torch
+from shardwise.device import accelerator_type
 from shardwise.engine.registry import gate_for
 from shardwise.optim.gradients import batches, values
 
@@ -39,7 +40,7 @@ class ShardedGradScaler(_torch.OpenGradScaler):
 
     def __init__(
         self,
-        device: str = "cuda",
+        device: str | None = "cuda",
         init_scale: float = 2.0**16,
         backoff_factor: float = 0.5,
         growth_factor: float = 2.0,
@@ -49,7 +50,7 @@ class ShardedGradScaler(_torch.OpenGradScaler):
     ) -> None:
         super().__init__("cpu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self.process_group = process_group
-        self._device_type = torch.device(device).type
+        self._device_type = torch.device(device or accelerator_type() or "cpu").type
 
     def scale(self, outputs: Any) -> Any:
         """Multiply a loss, or each of several, by the scale. Each keeps its dtype."""

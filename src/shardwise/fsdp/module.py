@@ -1,0 +1,230 @@
+"""The methods that `fully_shard` adds to a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engine.gathered import lend
+from shardwise.engine.passes import passes
+from shardwise.engine.registry import gate_of_mesh
+from shardwise.engine.settings import Settings
+from shardwise.errors import ShardingError
+from shardwise.fsdp.bridge import own_modules, site_at
+
+
+class UnshardHandle:
+    """What `unshard(async_op=True)` returns."""
+
+    _pending: Callable[[], object] | None = None
+
+    def wait(self) -> None:
+        """Make the module's parameters whole now. A forward does not need this."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending()
+
+
+class GradientReductionHandle:
+    """What `finalize_backward(async_op=True)` returns."""
+
+    def wait(self) -> None:
+        """Nothing to do: the gradients are in place already."""
+
+
+class FSDPModule:
+    """The methods of a module that `fully_shard` has sharded. Call them on every rank alike."""
+
+    def _settings(self, recurse: bool = False) -> list[Settings]:
+        module = cast(nn.Module, self)
+        return [site_at(m).settings for m in (module.modules() if recurse else [module]) if isinstance(m, FSDPModule)]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        passes.recall()  # `to` and its kin must find the shards
+        passes.let_go()
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Give the module whole weights, to read, in the compute dtype. Sharded modules inside it stay as they are.
+
+        They last until `reshard`, or the next forward, backward, optimizer step or state dict. After
+        `set_reshard_after_forward(False)` they outlast forwards under `no_grad`, which then need no gather.
+        """
+        module = cast(nn.Module, self)
+        handle = UnshardHandle()
+        handle._pending = lambda: lend(module, own_modules(module, lambda m: isinstance(m, FSDPModule)))
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reshard(self) -> None:
+        """Undo `unshard`."""
+        passes.recall([self])
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """With False, backwards keep whole gradients on each rank. The next one with True reduces their sum."""
+        for settings in self._settings(recurse):
+            settings.sync = settings.sync_replicas = bool(requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """With False, backwards on a 2-D mesh reduce within each replica. The next one with True averages those."""
+        for settings in self._settings(recurse):
+            settings.sync_replicas = bool(requires_all_reduce)
+
+    def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
+        """Reduce what backwards without gradient sync have kept back, if sync is now on again."""
+        site = site_at(cast(nn.Module, self))
+        gate = gate_of_mesh(site.grid.mesh)
+        token = torch.zeros((), device="cpu", requires_grad=True)
+        token.register_hook(lambda _: passes.reach_backward(gate, site.settings.divergent))
+        token.backward()  # the end of any backward does that
+        return GradientReductionHandle() if async_op else None
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """With False, keep whole weights from backward for the next forward. An optimizer step drops them."""
+        for settings in self._settings(recurse):
+            settings.stay_whole = not reshard_after_backward
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """With False, keep whole weights from forward to backward."""
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"reshard_after_forward is {reshard_after_forward!r}. Give a bool.")
+        for settings in self._settings(recurse):
+            settings.keep_weights = not reshard_after_forward
+
+    def set_modules_to_forward_prefetch(self, modules: list[FSDPModule]) -> None:
+        """Gather this many units ahead. Which ones come next is learned from earlier forwards."""
+        _check_sharded(modules)
+        self._settings()[0].forward_prefetch = max(1, len(modules))
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide the sum of this unit's gradients by `factor`, and not by the number of ranks."""
+        if not float(factor) > 0:
+            raise ValueError(f"The gradient divide factor is {factor!r}. Give a number above 0.")
+        self._settings()[0].divide_by = float(factor)
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        """The earlier name of `set_gradient_divide_factor`."""
+        self.set_gradient_divide_factor(factor)
+
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """With True, a parameter that no rank used gets zeros and not None. Ranks may always use different ones."""
+        for settings in self._settings(recurse):
+            settings.zero_unused = bool(reduce_scatter_unused_params)
+
+    def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any | None = None) -> None:
+        """Call `hook` on this rank's reduced gradients, one flat tensor a dtype, to change them in place.
+
+        It runs on the reduce's own side stream, whatever `stream` is.
+        """
+        self._settings()[0].after_reduce = hook
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """Sum gradients with `comm(output_tensor, input_tensor, group, op)`. The engine allocates the tensors."""
+        site = site_at(cast(nn.Module, self))
+        group, settings, ranks = site.grid.mesh.get_group(site.grid.mesh.ndim - 1), site.settings, site.grid.team.size
+
+        def reducer(whole: Tensor, shard: Tensor) -> None:
+            share = whole / (settings.divide_by or ranks)
+            work = comm(output_tensor=shard, input_tensor=share, group=group, op=torch.distributed.ReduceOp.SUM)
+            if work is not None:
+                work.wait()
+
+        if site.grid.split:  # otherwise there is no reduce-scatter
+            settings.reducer = reducer
+
+    # ---- what the engine always does, or never needs
+
+    def reset_iter_state(self) -> None:
+        """Nothing to do: after an error in forward or backward, the next pass simply works."""
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Nothing to do: every backward ends with its gradients in place, and any order of passes works."""
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Nothing to do: `finalize_backward` may always be called."""
+
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Nothing to do: whole weights are always allocated on the current stream."""
+
+    def set_modules_to_backward_prefetch(self, modules: list[FSDPModule]) -> None:
+        """Nothing to do: the unit that backward needs next is learned from earlier backwards, and prefetched."""
+        _check_sharded(modules)
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        """Nothing to do: gathers always wait for the current stream."""
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Nothing to do: the engine picks an operation that the backend has, and the mean is the same."""
+
+    def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
+        """Nothing to do: large gradients are reduced from where they lie, with no input buffer."""
+        if type(max_input_buffers) is not int:
+            raise TypeError(f"max_input_buffers is {max_input_buffers!r}. Give an int.")
+        if max_input_buffers < 1:
+            raise ValueError(f"max_input_buffers is {max_input_buffers}. Give 1 or more.")
+
+    def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
+        """Nothing to do: the engine keeps process groups of its own, and the result is the same."""
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """Nothing to do: backward gathers a unit only if it needs a weight of it."""
+
+    # ---- knobs of torch's own use of NCCL
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        """Refused: the transport lays out and makes its own gathers."""
+        _refuse("set_custom_all_gather", "To use other collectives, register them as a process group backend.")
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Refused, except with None: the transport makes its own all-reduces."""
+        if comm is not None:
+            _refuse("set_custom_all_reduce", "To change the reduced gradients, use set_all_reduce_hook.")
+
+    def set_reduce_scatter_input_fn(self, fn: Callable[..., Any] | None, /, *, recurse: bool = True) -> None:
+        """Refused, except with None: large gradients are reduced from where they lie."""
+        if fn is not None:
+            _refuse("set_reduce_scatter_input_fn", "To change how gradients are summed, use set_custom_reduce_scatter.")
+
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """Refused with True: each gather has memory of its own."""
+        if keep:
+            _refuse("set_keep_unsharded_storage", "To gather less often, use set_reshard_after_forward(False).")
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        """Refused: the engine's streams are its own."""
+        _refuse("get_all_gather_copy_in_stream", "Order your copies after the current stream instead.")
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        """Refused with True: weights are gathered into place, with no staging buffers to allocate."""
+        if enable:
+            _refuse("set_allocate_memory_from_process_group_for_comm", _REGISTER_INSTEAD)
+
+    def set_symm_mem_for_comm(self, backend: Literal["NCCL"] = "NCCL") -> None:
+        """Refused: weights are gathered into place, with no staging buffers to allocate."""
+        _refuse("set_symm_mem_for_comm", _REGISTER_INSTEAD)
+
+
+_REGISTER_INSTEAD = (
+    "Remove the call, which changes no result. To register torch's memory with NCCL instead, set "
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=1."
+)
+
+
+def _refuse(method: str, alternative: str) -> NoReturn:
+    raise ShardingError(f"{method} tunes buffers and calls that shardwise's transports do not have. {alternative}")
+
+
+def _check_sharded(modules: Iterable[object]) -> None:
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(f"Expected FSDPModules, but got a {type(module).__name__}. Call fully_shard on it first.")
+
+
+def share_comm_ctx(modules: list[FSDPModule]) -> None:
+    """Nothing to do: models that are sharded over the same mesh always share their streams."""
+    _check_sharded(modules)
