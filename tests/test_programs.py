@@ -469,6 +469,15 @@ def parameter_hooks_see_the_sharded_gradient_once(rank, world, transport):
 
 
 @check
+def a_hook_may_keep_a_gradient_that_only_other_ranks_made(rank, world, transport):
+    plain, model = pair(lambda: Stack(route=lambda m, x: m.layers[m.rank](x)), transport=transport, divergent=True)
+    kept = []
+    model.layers[0].expand.weight.register_hook(kept.append)
+    train_both(plain, model, rank, world, steps=2)
+    assert [grad.placements for grad in kept] == [model.layers[0].expand.weight.placements] * 2
+
+
+@check
 def what_was_set_on_a_parameter_survives_sharding(rank, world, transport):
     model, seen = Stack(route=lambda model, x: x * model.first.bias.factor), []
     model.first.bias.factor = 2

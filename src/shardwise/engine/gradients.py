@@ -21,6 +21,23 @@ def as_gradient(slot: Slot, shard: Tensor) -> Tensor:
     return _torch.make_dtensor(shard, _torch.spec_of(slot.param))
 
 
+def unless_first(param: Tensor, grad: Tensor | None) -> Tensor | None:
+    """Keep autograd from storing a parameter's first gradient. Returns what it is still to accumulate.
+
+    Its `detach` of a DTensor takes 30 microseconds. And torch 2.11 copies one whose rows do not divide by gathering
+    it, in a collective that ranks which diverge would not make together.
+    """
+    if grad is None or not (param.is_leaf and param.grad is None and param.requires_grad):
+        return grad
+    dtype = param.grad_dtype or grad.dtype
+    if dtype is grad.dtype and not any(_torch.gradient_hooks(param)):
+        param.grad = grad
+        return None
+    if _torch.local_of(grad).numel() * _torch.spec_of(grad).num_shards != grad.numel():
+        param.grad = _torch.make_dtensor(torch.zeros_like(_torch.local_of(grad)), _torch.spec_of(grad)).to(dtype)
+    return grad
+
+
 class Ledger:
     """The reduces of one round. One is in flight at a time, which bounds memory and suits shared memory's mailboxes."""
 
@@ -73,10 +90,10 @@ class Ledger:
         """Accumulate the shards that some rank had a gradient for. The other parameters keep `grad=None`."""
         unclaimed = self._unclaimed.items()
         due = {s: shard for s, (shard, mask) in unclaimed if mask & used_anywhere or s.unit.settings.zero_unused}
-        due = {slot: as_gradient(slot, shard) for slot, shard in due.items() if slot.param.requires_grad}
         self._unclaimed = {}
-        if due:  # through autograd, so that the parameters' hooks run
-            torch.autograd.backward([slot.param for slot in due], list(due.values()))
+        grads = {s.param: unless_first(s.param, as_gradient(s, due[s])) for s in due if s.param.requires_grad}
+        if rest := {param: grad for param, grad in grads.items() if grad is not None}:
+            torch.autograd.backward(list(rest), list(rest.values()))  # so that the parameters' hooks run
 
 
 def keep_back(unit: Unit, grads: dict[int, Tensor]) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.engine.gradients import as_gradient
+from shardwise.engine.gradients import as_gradient, unless_first
 from shardwise.engine.hooks import skip_hooks_without_gradient
 from shardwise.engine.layout import bits
 from shardwise.engine.transfers import Reduce
@@ -71,7 +71,7 @@ class _Start(torch.autograd.Function):
         if torch.is_grad_enabled():
             grads = [g if g is None else _final(s.name, s.param, g) for s, g in zip(flow.slots, grads, strict=True)]
         elif not _torch.backward_has_targets():
-            grads = [_unless_first(param, grad) for param, grad in zip(ctx.params, grads, strict=True)]
+            grads = [unless_first(param, grad) for param, grad in zip(ctx.params, grads, strict=True)]
         return None, *grads
 
 
@@ -111,14 +111,6 @@ class _Final(torch.autograd.Function):
 _start: Callable[..., Tensor] = _Start.apply
 _wait: Callable[..., Sequence[Tensor]] = _Wait.apply
 _final: Callable[..., Tensor] = _Final.apply
-
-
-def _unless_first(param: Tensor, grad: Tensor | None) -> Tensor | None:
-    """Where autograd would only store the gradient, do that here: its `detach` of a DTensor takes 30 microseconds."""
-    if param.is_leaf and param.grad is None and param.requires_grad and not any(_torch.gradient_hooks(param)):
-        param.grad = grad
-        return None
-    return grad
 
 
 def _token(flow: Flow) -> Tensor:
