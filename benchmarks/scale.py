@@ -87,6 +87,7 @@ def simulate(name, shape, size, replicas=1, tokens=16):
                 start = time.process_time()
                 model(torch.zeros(tokens, dtype=torch.long)).sum().backward()
                 result["step_seconds"] = time.process_time() - start
+                peak = mode.peak  # a fused step adds nothing, but torch 2.11 fakes whole tensors to plan it
                 optimizer.step()
                 optimizer.zero_grad()
     if name == "alone":
@@ -96,7 +97,7 @@ def simulate(name, shape, size, replicas=1, tokens=16):
         "launches": mode.launches.total(),
         "collective_bytes": mode.collective_bytes,
         "padding": rows * (size // replicas) / count - 1,
-        "peak_bytes": mode.peak,
+        "peak_bytes": peak,
     }
 
 

@@ -67,8 +67,8 @@ def test_every_placement_gives_the_unsharded_weights_and_state_bit_for_bit(world
 def saves_and_loads(rank, world):
     layout = layouts(world)["full"]
     plain, placed = twins(layout)
-    want, got = torch.optim.Adagrad(plain[:4], lr=0.1), ByOwner(torch.optim.Adagrad, placed[:4], lr=0.1)
-    want.add_param_group({"params": plain[4:], "lr": 0.3})
+    want = torch.optim.Adagrad([{"params": plain[:4]}, {"params": plain[4:], "lr": 0.3}], lr=0.1)
+    got = ByOwner(torch.optim.Adagrad, placed[:4], lr=0.1)
     got.add_param_group({"params": placed[4:], "lr": 0.3})
 
     def step(seed):

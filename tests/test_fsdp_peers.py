@@ -226,9 +226,8 @@ def spanning_script(package, mesh, shard):
     for layer, dim in ((model[0], 0), (model[2], 1)):
         layer.weight = nn.Parameter(placed(layer.weight.detach(), Replicate(), Shard(dim)))
     for module in (model[0], model):
-        importlib.import_module(package).fully_shard(
-            module, mesh=mesh, dp_mesh_dims=torch.distributed.fsdp.DataParallelMeshDims(shard)
-        )
+        fsdp = importlib.import_module(package)
+        fsdp.fully_shard(module, mesh=mesh, dp_mesh_dims=fsdp.DataParallelMeshDims(shard))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         model(placed(torch.randn(8, 4), Shard(0), Replicate())).sum().backward()
@@ -237,10 +236,24 @@ def spanning_script(package, mesh, shard):
     return wholes(model.state_dict())
 
 
+def unsharded_script(replicas):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 4, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        (model(torch.randn(8, 4)).sum() / replicas).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def tensor_parallel(rank, world):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for shard in (("dp",), ("dp", "tp")):
-        assert_close(spanning_script(OURS, mesh, shard), spanning_script(TORCH, mesh, shard))
+        ours = spanning_script(OURS, mesh, shard)
+        assert_close(ours, unsharded_script(2 ** len(shard)))
+        if hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):  # torch 2.11 has none
+            assert_close(ours, spanning_script(TORCH, mesh, shard))
 
     plain, model = Net(), Net(seed=1)
     for block in (*plain.blocks, *model.blocks):  # torch's tensor parallelism needs a width that divides

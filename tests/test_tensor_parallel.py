@@ -63,10 +63,10 @@ def split(model, mesh):
         "head": ColwiseParallel(output_layouts=Replicate()),
     }
     for block in model.blocks:
-        parallelize_module(block.norm, mesh, SequenceParallel())
         block.norm.register_forward_pre_hook(
-            lambda _, inputs: DTensor.from_local(inputs[0], mesh).redistribute(placements=[Shard(1)]), prepend=True
+            lambda _, inputs: DTensor.from_local(inputs[0], mesh).redistribute(placements=[Shard(1)])
         )
+        parallelize_module(block.norm, mesh, SequenceParallel())
     return parallelize_module(model, mesh, plan)
 
 

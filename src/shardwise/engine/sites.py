@@ -55,7 +55,7 @@ class Parameters(dict[str, Any]):
     def items(self) -> Any:
         # In a method that only happens to take a tensor, code under no_grad is after the shards: a moving average.
         if passes.computing() and (passes.lists_whole or torch.is_grad_enabled()):
-            return self._listed()
+            return list(self._listed())  # now, while the compiler is kept out
         return super().items()
 
     def _listed(self) -> Iterator[tuple[str, Any]]:

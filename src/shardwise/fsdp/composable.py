@@ -73,7 +73,7 @@ def fully_shard(
         mesh, split = spanning.data_parallel, bool(dims.shard_names)
     gate = open_gate(modules[0], mesh, None, isinstance(offload, CPUOffloadPolicy))
     settings = Settings(
-        keep_weights=_keeps(reshard_after_forward, gate.size if mesh is None else mesh.size(-1)) or not split,
+        keep_weights=_keeps(reshard_after_forward, gate.size if mesh is None else mesh.shape[-1]) or not split,
         precision=Precision(
             compute=policy.param_dtype,
             reduce=policy.reduce_dtype or (policy.param_dtype if _torch.FSDP2_REDUCES_IN_PARAM_DTYPE else None),
