@@ -157,7 +157,7 @@ def groups(rank, world):
     assert (_torch.backend_for(dist.group.WORLD, CPU), _torch.group_timeout(dist.group.WORLD).seconds) == ("gloo", 45)
     if rank == 0:
         return  # without a call
-    group = _torch.private_group([1, 2], "gloo", timedelta(seconds=30))
+    group = _torch.private_group([1, 2], "gloo", dist.group.WORLD.get_group_store(), timedelta(seconds=30))
     whole, part = torch.empty(2), torch.empty(1)
     _torch.all_gather_single(whole, torch.tensor([float(rank)]), group=group)
     _torch.reduce_scatter_single(part, whole, group=group)

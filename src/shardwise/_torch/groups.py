@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import Store, distributed_c10d  # type: ignore[attr-defined]
 
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -26,7 +26,7 @@ def coalesced(group: dist.ProcessGroup) -> Iterator[None]:
         distributed_c10d._world.pg_coalesce_state.pop(group, None)
 
 
-def private_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> dist.ProcessGroup:
+def private_group(ranks: Sequence[int], backend: str, store: Store, timeout: timedelta) -> dist.ProcessGroup:
     """A new process group that only its own ranks need to ask for. It connects at its first use if the backend can.
 
     `new_group(use_local_synchronization=True)` can hang for two reasons. It names the group after a count of groups
@@ -36,7 +36,7 @@ def private_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> dis
     c10d, world = cast(Any, distributed_c10d), cast(Any, dist.group.WORLD)
     stem = f"shardwise-{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]}-"
     name = stem + str(sum(taken.startswith(stem) for taken in c10d._world.pg_names.values()))
-    arguments = len(ranks), ranks.index(world.rank()), list(ranks), dist.Backend(backend), c10d._get_default_store()
+    arguments = len(ranks), ranks.index(world.rank()), list(ranks), dist.Backend(backend), store
     bound, world.bound_device_id = world.bound_device_id, None
     try:
         group, _ = c10d._new_process_group_helper(*arguments, name, timeout=timeout, group_desc="shardwise")

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.rendezvous import rendezvous
 
 from shardwise import _torch, device
 from shardwise.engine.gate import Gate
@@ -16,6 +17,9 @@ from shardwise.engine.grid import Grid
 from shardwise.engine.registry import close_gates, gate_of_mesh, gate_of_ranks
 from shardwise.errors import ShardingError
 from shardwise.transport.links import host_identity
+from shardwise.transport.roll_call import roll_call
+
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # from srun and mpirun
 
 
 def open_gate(model: nn.Module, mesh: DeviceMesh | None, where: torch.device | str | int | None, offload: bool) -> Gate:
@@ -54,12 +58,24 @@ def _start_process_group(where: torch.device, offload: bool) -> None:
     if offload and backend != "gloo":  # stock clipping then communicates on the host
         backend = f"cpu:gloo,{where.type}:{backend}"
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
+        store, rank, size = next(rendezvous("env://"))
+        store = roll_call(store, rank, range(size), store.timeout.total_seconds())
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ShardingError("WORLD_SIZE is set but RANK is not. Start the ranks with torchrun.")
+    elif "WORLD_SIZE" not in os.environ and (name := next(filter(_counts_several, _TASK_COUNTS), None)):
+        raise ShardingError(
+            f"{name} says that this process is one of several, but RANK is not set, so each would train alone. Start "
+            "the ranks with torchrun, or set WORLD_SIZE=1 if they are meant to."
+        )
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     atexit.register(_stop_process_group, dist.group.WORLD)
+
+
+def _counts_several(name: str) -> bool:
+    count = os.environ.get(name, "")
+    return count.isdecimal() and int(count) > 1
 
 
 def _stop_process_group(world: object) -> None:

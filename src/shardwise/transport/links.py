@@ -83,8 +83,6 @@ def grow(store: Store, rank: int, size: int, count: int, seconds: float) -> list
             door = {"hosts": _own_addresses() if remote else ["127.0.0.1"], "port": listener.getsockname()[1]}
             store.set(f"shardwise/door/{rank}", json.dumps(door | {"secret": secret}))
             _admit(listener, secret.encode(), trees, len(children), time.monotonic() + seconds)
-        for key in (f"door/{rank}", *(f"host/{child}" for child in children)):
-            store.delete_key(f"shardwise/{key}")  # a launcher's store may outlive a restart of the ranks
     if rank:
         parent = (rank - 1) // FAN_OUT
         door = json.loads(store.get(f"shardwise/door/{parent}"))

@@ -3,40 +3,73 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from shardwise import _torch
 from shardwise.errors import RankError
-from shardwise.transport.watch import log, name_ranks
+from shardwise.transport.watch import Watch, log, name_ranks
 
 FEW = 64  # with more ranks than this, asking after each one every second would burden the store
-_calls: Counter[str] = Counter()
 
 
-def roll_call(ranks: Sequence[int], warn_after: float, timeout: float) -> None:
-    world = dist.group.WORLD
-    assert world is not None
-    store, name = world.get_group_store(), f"shardwise/roll/{hash(tuple(ranks))}"
-    _calls[name] += 1
-    name += f"/{_calls[name]}"
-    store.set(f"{name}/{dist.get_rank()}", "here")
-    store.add(name, 1)
-    start, next_look = time.monotonic(), 1.0
-    while store.add(name, 0) < len(ranks):
+def roll_call(store: Store, rank: int, ranks: Sequence[int], timeout: float) -> Store:
+    """Wait for the ranks, and return a part of the store that nobody has used before.
+
+    torchrun's store outlives a restart, so anywhere else a rank could read the address of a dead one.
+    """
+    roll = _Roll(PrefixStore(f"shardwise/roll/{hash(tuple(ranks))}", store), rank, ranks)
+    start, next_look, warn_after, world = time.monotonic(), 1.0, Watch.warn_after, dist.group.WORLD
+    while not roll.is_complete():
         waited = time.monotonic() - start
         time.sleep(min(0.002 + waited / 10, 1))
         if waited < min(warn_after, timeout) and (waited < next_look or len(ranks) > FEW):
             continue
         next_look = waited + 1
-        missing = [index for index, rank in enumerate(ranks) if not store.check([f"{name}/{rank}"])]
-        if dead := [ranks[index] for index in missing if _torch.has_hung_up(world, ranks[index])]:
+        missing = roll.missing()
+        if dead := [ranks[index] for index in missing if world and _torch.has_hung_up(world, ranks[index])]:
             raise RankError(f"The job cannot go on: rank {dead[0]} died or exited before it sharded the model.")
         if missing and waited >= min(warn_after, timeout):
             facts = f"waiting for {name_ranks(sum(1 << index for index in missing), ranks)} to call shardwise.shard."
             if waited >= timeout:
                 raise RankError(f"Timed out after {timeout:.0f} s, the process group's timeout, {facts}")
-            log.warning("rank %d has been %.0f s %s", dist.get_rank(), waited, facts)
+            log.warning("rank %d has been %.0f s %s", rank, waited, facts)
             warn_after *= 2
+    return roll.sheet
+
+
+class _Roll:
+    """Each rank signs the latest sheet on arrival, and again when all have. One that finds its name there turns over.
+
+    A sheet that a dead attempt left half signed may fill up with the living, but then the dead do not sign again.
+    """
+
+    def __init__(self, store: Store, rank: int, ranks: Sequence[int]) -> None:
+        self._store, self._rank, self._ranks = store, rank, ranks
+        self._number = self._signed = 0
+        self._join(store.add("latest", 0))
+
+    def is_complete(self) -> bool:
+        latest = self._store.add("latest", 0)  # read first: the next roll call may turn over a complete sheet
+        signatures = self.sheet.add("all", 0)
+        if signatures == 2 * len(self._ranks):
+            return True
+        if latest != self._number:
+            self._join(latest)
+        elif signatures >= len(self._ranks) and self._signed == 1:
+            self._signed = self.sheet.add(str(self._rank), 1)
+            self.sheet.add("all", 1)
+        return False
+
+    def missing(self) -> list[int]:
+        """Indices of the ranks that have signed less often than this one."""
+        return [index for index, rank in enumerate(self._ranks) if self.sheet.add(str(rank), 0) < self._signed]
+
+    def _join(self, number: int) -> None:
+        while self._store.add(f"{number}/{self._rank}", 1) > 1:
+            number = int(self._store.compare_set("latest", str(number), str(number + 1)))
+        self._number, self._signed = number, 1
+        self.sheet: Store = PrefixStore(str(number), self._store)
+        self.sheet.add("all", 1)

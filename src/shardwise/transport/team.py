@@ -41,8 +41,9 @@ class Team:
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         seconds = self._timeout.total_seconds()
         connects = self.size > 1 and self.backend != "fake"
+        self._store = world.get_group_store()
         if connects:
-            roll_call(ranks, Watch.warn_after, seconds)
+            self._store = roll_call(self._store, world.rank(), ranks, seconds)
         self.group = self.subgroup(ranks)
         if connects:
             self._tree, alarms = links.grow(self.group.get_group_store(), self.rank, self.size, 2, seconds)
@@ -58,7 +59,7 @@ class Team:
             # The watch raises at the timeout, and knows more than the backend does, so the backend's comes later.
             timeout = self._timeout + timedelta(seconds=30)
             with _threads_wait_their_turn() if self.backend == "gloo" else contextlib.nullcontext():
-                self._groups[ranks] = _torch.private_group(ranks, self.backend, timeout)
+                self._groups[ranks] = _torch.private_group(ranks, self.backend, self._store, timeout)
         return self._groups[ranks]
 
     def exchange(self, value: V, what: str, bits: int = 0) -> tuple[dict[V, int], int]:
