@@ -13,6 +13,7 @@ import mmap
 import os
 import select
 import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise import _torch
 from shardwise.transport.c10d import PointToPoint, Wait
 from shardwise.transport.links import host_identity
 from shardwise.transport.team import Team
@@ -156,18 +158,28 @@ class SharedMemory(PointToPoint):
         self._turn = 1 - self._turn
         for pipe in self._signal.values():
             pipe.write(b"!")
-        # Own rows are taken now, so that the whole gradients are gone before the next unit's are made.
-        sums = [
-            torch.mul(split[self.rank], scale, out=_start_of(chunk, split[self.rank].numel()))
-            for split, chunk in zip(parts, chunks, strict=True)
-        ]
+        own = [split[self.rank] for split in parts]
+        sums = [_start_of(chunk, rows.numel()) for chunk, rows in zip(chunks, own, strict=True)]
+        senders = deque(zip(self.peers, incoming, strict=True))
+
+        def add_next(terms: list[Tensor]) -> None:
+            peer, posts = senders[0]
+            self._wait_for(peer)
+            factor = scale if len(senders) == len(self.peers) else 1  # only the own rows are still unscaled
+            for total, term, post in zip(sums, terms, posts, strict=True):
+                torch.add(_start_of(post, total.numel()), term, alpha=factor, out=total)
+            senders.popleft()
 
         def wait() -> None:
-            for peer, posts in zip(self.peers, incoming, strict=True):
-                self._wait_for(peer)
-                for total, post in zip(sums, posts, strict=True):
-                    total.add_(_start_of(post, total.numel()))
+            while senders:
+                add_next(sums)
 
+        # Own rows are taken now, so that the whole gradients are gone before the next unit's are made. The rank that
+        # is behind, and so sets the pace, finds a post there already and saves the copy. The bits are the same.
+        if self._has_signalled(self.peers[0], 0):
+            add_next(own)
+        else:
+            _torch.copy_each(sums, own)
         return wait
 
     def _places(self, chunks: Shapes) -> Places | None:
@@ -190,13 +202,16 @@ class SharedMemory(PointToPoint):
     def _route(self, sender: int, receiver: int) -> int:
         return sender * len(self.peers) + (receiver - sender) % self.size - 1
 
+    def _has_signalled(self, peer: int, milliseconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self._listen[peer], select.POLLIN)
+        return bool(poller.poll(milliseconds))
+
     def _wait_for(self, peer: int) -> None:
-        pipe, poller = self._listen[peer], select.poll()
-        poller.register(pipe, select.POLLIN)
-        while not poller.poll(250):
+        while not self._has_signalled(peer, 250):
             if self._aborted:
                 raise ConnectionError("shared memory was given up")
-        if not pipe.read(1):
+        if not self._listen[peer].read(1):
             raise ConnectionError("a rank closed its pipe")
 
     def _path(self, rank: int, descriptor: int) -> str:
