@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
+from shardwise.engine.buffers import Spares
 from shardwise.engine.gradients import Ledger
 from shardwise.engine.layout import mask_of
 from shardwise.engine.plans import GATHER, REDUCE, REDUCE_FOR_CALLER, VISIT, Op
@@ -31,6 +32,7 @@ class Round:
         self.key: Hashable = None  # of its plan; set by the first need of any rank
         self.ledger = Ledger()
         self._refuse = refuse
+        self._spares = Spares()
         self._ready: dict[Op, Gather] = {}  # launched, and not asked for yet
         self._passed: set[Op] = set()  # those of them that this rank seems to have skipped
 
@@ -106,10 +108,12 @@ class Round:
             unit = self._unit(op)
             if not unit.placed:
                 unit.place()
-            self._ready[op] = Gather(unit, stored=bool(op[2]))
+            self._ready[op] = Gather(unit, bool(op[2]), self._spares)
         elif op[0] != VISIT:
             self._launch_reduce(op, None)
         self.agenda.popleft()  # only now: if the launch failed, the other ranks still expect it
+        if op[0] == GATHER and not any(later[0] == GATHER for later in self.agenda):
+            self._spares.clear()
 
     def _drop(self, op: Op) -> None:
         if op in self._ready:

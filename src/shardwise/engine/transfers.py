@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.device import Lane
 from shardwise.engine import spans
+from shardwise.engine.buffers import Spares, fresh
 from shardwise.engine.heap import heap
 from shardwise.engine.layout import Message, bits, messages
 from shardwise.engine.unit import Slot, Unit
@@ -76,27 +77,28 @@ class Gather(Transfer[list[Tensor]]):
 
     kind = "gather"
 
-    def __init__(self, unit: Unit, stored: bool) -> None:
+    def __init__(self, unit: Unit, stored: bool, spares: Spares) -> None:
         super().__init__(unit, unit.grid.gather_lane)
-        self._wholes: list[Tensor] = []
+        self._spares = spares
         self._buffers: dict[int, Tensor] = {}  # of the parameters that are sent: a padded chunk for each rank
         self._copies: list[tuple[Tensor, Tensor]] = []  # of those that are at hand, in another dtype or place
-        for slot in unit.slots:
-            self._wholes.append(self._allocate(slot, slot.dtype if stored else slot.compute_dtype, stored))
+        lowered = unit.settings.precision.compute and not stored
+        self._wholes = [self._whole(s, s.compute_dtype if lowered else s.dtype, stored) for s in unit.slots]
+        spares.let_go()
         if self._buffers or self._copies:
             self._launch(sum(buffer.nbytes for buffer in self._buffers.values()))
         else:
             self._result = self._wholes
 
-    def _allocate(self, slot: Slot, dtype: torch.dtype, private: bool) -> Tensor:
-        rows, device = slot.rows, self.unit.grid.device
+    def _whole(self, slot: Slot, dtype: torch.dtype, private: bool) -> Tensor:
         at_hand = slot.shared_whole if slot.split else slot.local
         if at_hand is not None and at_hand.dtype is dtype and not private:
             if slot.split:
                 return at_hand
-            if at_hand.device == device and _fills_its_storage(at_hand):
+            if at_hand.device == self.unit.grid.device and _fills_its_storage(at_hand):
                 return slot.mark(at_hand.detach())
-        buffer = torch.empty(rows.ranks, rows.chunk, dtype=dtype, device=device)
+        rows, device = slot.rows, self.unit.grid.device
+        buffer = (fresh if private else self._spares.take)((rows.ranks, rows.chunk), dtype, device)
         whole = buffer.as_strided(rows.shape, rows.strides).data  # no view, and with a version of its own
         if at_hand is None:
             self._buffers[slot.index] = buffer
@@ -153,7 +155,7 @@ class Reduce(Transfer[dict[int, Tensor]]):
         device = unit.grid.device
         self._grads = grads
         self._messages = self._layout(mask)
-        self._chunks = [torch.empty(message.length, dtype=message.kind[0], device=device) for message in self._messages]
+        self._chunks = [fresh((message.length,), message.kind[0], device) for message in self._messages]
         self._on_host: list[Tensor] = []
         if not unit.grid.on_cpu and unit.slots[self._messages[0].members[0]].local.is_cpu:
             self._on_host = [unit.host_empty(chunk.shape, chunk.dtype) for chunk in self._chunks]
@@ -245,12 +247,13 @@ class Reduce(Transfer[dict[int, Tensor]]):
     def _collect(self) -> dict[int, Tensor]:
         if self._on_host:
             self._lane.block(self._mark)
-        shards = {}
+        shards, slots = {}, self.unit.slots
         for message, chunk in zip(self._messages, self._on_host or self._chunks, strict=True):
+            dtype = chunk.dtype
             for index, offset in zip(message.members, message.offsets, strict=True):
-                slot = self.unit.slots[index]
+                slot = slots[index]
                 shard = chunk.as_strided(slot.rows.local_shape, slot.rows.strides, offset)
-                shards[index] = shard if shard.dtype is slot.dtype else shard.to(slot.dtype)
+                shards[index] = shard if dtype is slot.dtype else shard.to(slot.dtype)
         self._grads, self._chunks, self._on_host = {}, [], []
         return shards
 
