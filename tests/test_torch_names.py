@@ -142,11 +142,14 @@ def dtensors(rank, world):
     tensor = _torch.make_dtensor(local, spec)
     assert isinstance(_torch.spec_of(tensor), _torch.DTensorSpec)
     assert _torch.local_of(tensor) is local
+    assert _torch.cut_of(tensor) == _torch.cut_of(tensor * 2) != _torch.cut_of(tensor.redistribute(placements=[Replicate()] * 2))
     assert torch.equal(tensor.full_tensor(), rows)
     _torch.take_local(tensor, tensor * 2)
     assert torch.equal(tensor.full_tensor(), 2 * rows)
     on_its_way = distribute_tensor(rows, inner, [Shard(0)]).redistribute(placements=[Replicate()], async_op=True)
     assert type(_torch.arrived(_torch.local_of(on_its_way))) is torch.Tensor
+    _torch.dtensor_handlers()[torch.ops.aten.sin.default] = lambda operator, args, kwargs: local
+    assert tensor.sin() is local
 
 
 def test_dtensors_can_be_made_opened_and_laid_over_joined_meshes():
@@ -197,6 +200,16 @@ def test_fused_norms_and_products_take_each_tensor_by_itself():
     assert torch.stack(_torch.norm_of_each(tensors, 2, torch.float32)).tolist() == [12e4, 3]
     _torch.multiply_each_(tensors, torch.tensor(0.5))
     assert [tensor[0].item() for tensor in tensors] == [3e4, 0.5]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_a_fused_optimizer_gives_its_parameters_first_to_a_listed_operator(kind):
+    param = torch.zeros(3)
+    param.grad = torch.ones(3)
+    with Listen() as mode:
+        kind([param], fused=True).step()
+    (operator,) = set(mode.seen) & set(_torch.fused_optimizer_operators())
+    assert operator._schema.arguments[0].name == "self"
 
 
 def test_unscaling_finds_overflows_with_torchs_kernel_and_without_it(monkeypatch):

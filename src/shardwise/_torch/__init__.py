@@ -22,6 +22,8 @@ from shardwise._torch.autograd import (
 from shardwise._torch.dtensors import (
     arrived,
     can_join,
+    cut_of,
+    dtensor_handlers,
     dtensor_spec,
     joined_mesh,
     local_of,
@@ -32,7 +34,13 @@ from shardwise._torch.dtensors import (
     take_local,
 )
 from shardwise._torch.dynamo import never_compiled, never_compiled_itself, untraced
-from shardwise._torch.gradients import OpenGradScaler, multiply_each_, norm_of_each, unscale_and_check_
+from shardwise._torch.gradients import (
+    OpenGradScaler,
+    fused_optimizer_operators,
+    multiply_each_,
+    norm_of_each,
+    unscale_and_check_,
+)
 from shardwise._torch.groups import (
     abort_group,
     all_gather_single,

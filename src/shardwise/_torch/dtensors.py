@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,12 @@ def dtensor_spec(
 
 spec_of: Callable[[Tensor], DTensorSpec] = attrgetter("_spec")
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # a DTensor's own, outside autograd and at no cost
+cut_of: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape")
+
+
+def dtensor_handlers() -> dict[Any, Callable[[Any, Sequence[Any], dict[str, Any]], Any]]:
+    """The functions that take the place of DTensor's dispatch, by operator."""
+    return DTensor._op_dispatcher._custom_op_handlers  # type: ignore[return-value]
 
 
 def take_local(tensor: DTensor, source: DTensor) -> None:

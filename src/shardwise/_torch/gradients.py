@@ -30,6 +30,12 @@ def unscale_and_check_(tensors: list[Tensor], factor: Tensor) -> Tensor:
     return found
 
 
+def fused_optimizer_operators() -> list[Any]:
+    """Each takes lists of tensors, the parameters first, and changes them in place."""
+    packets = [getattr(torch.ops.aten, f"_fused_{name}_") for name in ("adam", "adamw", "sgd", "adagrad")]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+
+
 class OpenGradScaler(torch.amp.GradScaler):
     """torch's scaler, with its unscaling handed to a subclass. It also serves a rank that has scaled no loss."""
 

@@ -17,6 +17,7 @@ from shardwise import _torch
 from shardwise.engine import guards, tensor_parallel
 from shardwise.engine.assignment import honour_data_assignment
 from shardwise.engine.entries import intercept
+from shardwise.engine.fused import shorten_fused_steps
 from shardwise.engine.gate import Gate
 from shardwise.engine.grid import Grid
 from shardwise.engine.hooks import move_hooks
@@ -37,6 +38,7 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
     guards.watch_optimizers()
     honour_data_assignment()
     guard_parts()
+    shorten_fused_steps()
     entries = [entry for entries in survey.units.values() for entry in entries]
     across = tensor_parallel.prepare(gate, grid, {entry.name: entry.param for entry in entries}, survey.model)
     tensors = {entry.name: entry.param.is_meta for entry in entries}
