@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copy
 import random
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from harness import run
 from parity import TRANSPORTS, WIDTH, Layer, batch, train_both
+from shardwise.engine import choose
 
 
 class Branching(Layer):
@@ -75,7 +77,7 @@ def draw_path(shape, sides):
 
 
 def draw_units(rng, model):
-    kind = rng.choice(["auto", "layers", "some"])
+    kind = rng.choice(["auto", "auto", "layers", "some"])
     if kind == "auto":
         return None
     if kind == "layers":
@@ -89,16 +91,17 @@ def check_program(rank, world, transport, seed, divergent, meshes):
     plain, plain_teacher = Interpreter(rng), Interpreter(rng)
     model, teacher = copy.deepcopy(plain), copy.deepcopy(plain_teacher)
     for one in (model, teacher):
-        shardwise.shard(
-            one,
-            units=draw_units(rng, one),
-            transport=transport,
-            divergent=divergent,
-            mesh=rng.choice(meshes),
-            strategy=rng.choice(["full", "full", "full", "keep", "replicate"]),
-            backward_prefetch=rng.choice(["pre", "pre", "post", None]),
-            forward_prefetch=rng.randrange(3),
-        )
+        with mock.patch.multiple(choose, BUNDLE_SHARE=1, MOST_MEMBERS=rng.randint(1, 3)):  # so that few layers bundle
+            shardwise.shard(
+                one,
+                units=draw_units(rng, one),
+                transport=transport,
+                divergent=divergent,
+                mesh=rng.choice(meshes),
+                strategy=rng.choice(["full", "full", "full", "keep", "replicate"]),
+                backward_prefetch=rng.choice(["pre", "pre", "post", None]),
+                forward_prefetch=rng.randrange(3),
+            )
     uneven, steady = divergent and rng.random() < 0.6, rng.random() < 0.4
     # A tied parameter belongs to a unit above its layers, so which side runs decides which units do.
     tied = any(len(list(one.parameters())) < len(one.state_dict()) for one in (plain, plain_teacher))

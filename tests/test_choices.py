@@ -1,12 +1,13 @@
 """The engine's pure parts: which modules become units, who holds which rows, and what order is planned."""
 
+import itertools
 import random
 
 import pytest
 import torch
 from torch import nn
 
-from shardwise.engine.choose import choose
+from shardwise.engine.choose import bundle, choose
 from shardwise.engine.layout import Rows, messages
 from shardwise.engine.plans import GATHER, REDUCE, Plans, cover, hoist
 from shardwise.transport.watch import name_ranks
@@ -46,6 +47,23 @@ def test_numbered_attributes_are_blocks_and_their_sequential_stages_are_split():
 
 def test_experts_outside_any_block_stay_together():
     assert units(router=nn.Linear(8, 2), experts=nn.ModuleList([block(256), block(256)])) == []
+
+
+@pytest.mark.parametrize(
+    ("width", "depth", "sizes"),
+    [
+        (64, 31, [1] * 31),  # two would be over a sixteenth of the model
+        (64, 49, [3] * 16 + [1]),
+        (64, 164, [8] * 20 + [4]),
+        (580, 80, [3] * 26 + [2]),  # four would be over 8 MiB
+        (800, 100, [1] * 100),
+    ],
+)
+def test_small_neighbours_are_bundled(width, depth, sizes):
+    with torch.device("meta"):
+        model = nn.ModuleList(block(width) for _ in range(depth))
+    firsts = bundle(model, choose(model))
+    assert [len(list(group)) for _, group in itertools.groupby(model, firsts.get)] == sizes
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

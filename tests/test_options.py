@@ -139,6 +139,17 @@ def low_precision_halves_the_bytes_and_leaves_shards_and_buffers_alone(rank, wor
 
 
 @on_two
+def a_forward_computes_in_low_precision_whatever_is_gathered_around_it(rank, world, transport):
+    _, model = pair(transport=transport, precision=BF16, units=[])
+    want = model(batch(rank))
+    with shardwise.gathered(model.last):  # the rest of its unit is whole too
+        assert torch.equal(model(batch(rank)), want)
+    with shardwise.gathered(model), shardwise.gathered(model.last):
+        assert model.last.weight.dtype is torch.float
+        assert torch.equal(model(batch(rank)), want)
+
+
+@on_two
 def fp16_sums_do_not_overflow(rank, world, transport):
     for strategy in ("full", "replicate"):
         precision = Precision(compute=torch.float16, reduce=torch.float16)

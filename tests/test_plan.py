@@ -39,6 +39,11 @@ def tied():
     return llama(tie_word_embeddings=True, vocab_size=4001)
 
 
+def deep():
+    """Its blocks are bundled."""
+    return llama(num_hidden_layers=48, hidden_size=64, intermediate_size=175)
+
+
 def mostly_frozen():
     model = llama()
     for name, param in model.named_parameters():
@@ -82,6 +87,8 @@ CASES = {
     "full, recompute": (llama, text(2, 96), {"recompute": True}),
     "full, bf16": (llama, text(1, 16), {"precision": BF16}),
     "full, tied": (tied, text(1, 16), {}),
+    "full, bundles": (deep, text(1, 8), {}),
+    "full, bundles, recompute": (deep, text(1, 16), {"recompute": True}),
     "full, frozen": (mostly_frozen, text(1, 16), {}),
     "full, accumulating": (llama, text(1, 64), {"accumulate": True}),
     "full, sgd": (wide, numbers(4, 500), {"optimizer": torch.optim.SGD}),

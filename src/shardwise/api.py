@@ -109,7 +109,8 @@ def shard(
         gate = open_gate(model, mesh, device, offload)
     with gate.together("shard"):
         methods = _check_methods(model, methods)
-        survey = Survey(model, _new_units(model, units), _ignored(model, ignore), settings.precision)
+        new_units = _new_units(model, units)
+        survey = Survey(model, new_units, _ignored(model, ignore), settings.precision, bundled=units is None)
         options = choices | vars(settings) | {"mesh": mesh and mesh.shape, "methods": methods}
         agree(gate, [*(f"{name}={value!r}" for name, value in options.items()), *survey.facts()])
         survey.check()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.engine.layout import bits
 from shardwise.engine.nodes import Flow, Launch, track
 from shardwise.engine.unit import Slot, Unit
 from shardwise.engine.weights import FrozenUnderAutocast, Whole, refuse_write
@@ -21,10 +22,9 @@ class Call:
         self.pins = 0  # the running modules, and `gathered` blocks, that use it
         self.stays = False  # whether it outlives its pass, as `Settings.stay_whole` asks
         self.writable = False
-        self.weights: list[Tensor] | None = None
-        self.mask = 0
+        self.untrack()
         self.shard_versions = unit.versions()
-        self._versions = [_torch.version(value) for value in values]
+        self._versions = list(map(_torch.version, values))
 
     @property
     def copied(self) -> bool:
@@ -34,29 +34,34 @@ class Call:
             return True
         return unit.mapping is None and any(slot.split for slot in slots)
 
-    def track(self, launch: Launch, after: int | None) -> int | None:
-        """Make `weights`, whose gradients flow to the shards. See `nodes.track` for `after` and the result."""
+    def untrack(self) -> None:
+        self.weights: dict[int, Tensor] = {}
+        self.covered = 0  # the parameters that are in `weights`,
+        self.mask = 0  # and those of them that get gradients
+        self.to_come = self.unit.members  # the forwards that are expected to use it in this pass
+
+    def track(self, among: int, launch: Launch, after: int | None) -> int | None:
+        """Make these `weights`, whose gradients flow to the shards. See `nodes.track` for `after` and the result."""
         unit, values = self.unit, self.values
-        self.mask = unit.trainable()
         tracked = {}
-        if self.mask:
-            flow = Flow(unit, self.mask, self.shard_versions, launch)
+        if mask := unit.trainable(among):
+            flow = Flow(unit, mask, self.shard_versions, launch)
             wholes, after = track(flow, lambda: [values[slot.index].detach() for slot in flow.slots], after)
             tracked = dict(zip(flow.slots, wholes, strict=True))
-        self.weights = []
-        for slot, value in zip(unit.slots, values, strict=True):
-            weight = tracked[slot] if slot in tracked else value.detach()
+        for slot in map(unit.slots.__getitem__, bits(among)):
+            weight = tracked[slot] if slot in tracked else values[slot.index].detach()
             if slot.piece:
                 weight.__class__ = slot.piece.weight_class(not self.writable and _autocast_will_copy(slot))
             elif not self.writable and type(weight) is Tensor:  # a fake tensor must stay one
                 weight.__class__ = FrozenUnderAutocast if slot not in tracked and _autocast_will_copy(slot) else Whole
             if slot.attributes:
                 vars(weight).update(slot.attributes)
-            self.weights.append(weight)
+            self.weights[slot.index] = weight
+        self.covered, self.mask = self.covered | among, self.mask & ~among | mask
         return after
 
     def check_unwritten(self) -> None:
-        versions = [_torch.version(value) for value in self.values]
+        versions = list(map(_torch.version, self.values))
         if versions == self._versions or self.writable:
             return
         written = next(slot for slot in self.unit.slots if versions[slot.index] != self._versions[slot.index])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from torch import nn
 
@@ -16,6 +16,9 @@ Selector = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]] |
 SMALL = 64 << 10  # bytes under which a lone layer is not worth collectives of its own
 LARGE = 32 << 20  # and over which it always is
 HUGE = 512 << 20  # a block over this is split further if it is itself made of blocks
+BUNDLE = 8 << 20  # small blocks share a unit up to this size,
+BUNDLE_SHARE = 16  # and up to this fraction of the model, so that a small model is still a sharded one
+MOST_MEMBERS = 8  # more would save little, and each one's call checks them all
 
 
 def select(model: nn.Module, units: Selector | None) -> list[nn.Module]:
@@ -54,6 +57,26 @@ def choose(model: nn.Module) -> list[nn.Module]:
     layers = {m for m in model.modules() if m not in inside and _bytes(m.parameters(recurse=False)) >= enough}
     chosen = layers.union(blocks)
     return [module for module in model.modules() if module in chosen and module is not model]
+
+
+def bundle(model: nn.Module, chosen: Collection[nn.Module]) -> dict[nn.Module, nn.Module]:
+    """Small neighbours that are to share a unit, each with the first of them.
+
+    A unit costs messages and host time whatever its size, and a narrow block computes for too short to hide them.
+    """
+    limit, units = min(BUNDLE, _bytes(model.parameters()) // BUNDLE_SHARE), set(chosen)
+    firsts: dict[nn.Module, nn.Module] = {}
+    for parent in model.modules():
+        members: list[nn.Module] = []
+        total = 0
+        for child in (child for child in parent.children() if child in units and child not in firsts):
+            size = _bytes(child.parameters())
+            if total + size > limit or len(members) == MOST_MEMBERS:
+                members, total = [], 0
+            members.append(child)
+            total += size
+            firsts[child] = members[0]
+    return firsts
 
 
 def _blocks(parent: nn.Module, size: Callable[[nn.Module], int], total: int) -> Iterator[nn.Module]:

@@ -24,7 +24,7 @@ from shardwise.engine.casts import Cast
 from shardwise.engine.passes import forward_activity, passes
 from shardwise.engine.registry import gate_of_mesh
 from shardwise.engine.rewind import Rewind
-from shardwise.engine.sites import SITE, Outline, Parameters, Region, Site, site_of
+from shardwise.engine.sites import SITE, Filled, Outline, Parameters, Region, Site, site_of
 from shardwise.engine.status import Activity
 from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
@@ -265,7 +265,7 @@ class _Frame:
 
 class _Forward(_Frame):
     is_forward = True
-    _undo: list[Any] | None = None
+    _undo: Filled | None = None
     _cast: Cast | None = None
     _calls: tuple[Call, ...] = ()
     _span: Any = None
@@ -278,12 +278,13 @@ class _Forward(_Frame):
             site.region = Region.below(self.module)
         self._region = site.region
         weights = {}
-        for unit in self._region.units:
+        for unit, used in self._region.masks.items():
             call = passes.call(unit)
-            weights[unit] = passes.tracked(call)
+            weights[unit] = passes.tracked(call, used)
             call.pins += 1
+            call.to_come -= unit is site.unit
             self._calls += (call,)
-        self._undo = self._region.fill(weights)
+        self._undo = self._region.fill(weights, lower=passes.blocks > 0)
         if not site.settings.keep_weights:
             copies = not site.grid.gathers_in_place or any(call.copied for call in self._calls)
             copies = copies or torch.is_autocast_enabled(site.grid.device.type)

@@ -27,7 +27,8 @@ Copies = Callable[[Unit, list[Tensor]], Call]  # makes a block's call of what wa
 def whole_weights(modules: Iterable[nn.Module], label: str, *, write: bool, stored: bool) -> Iterator[None]:
     """Inside, the modules hold private, whole copies of their weights, and running them needs no other rank."""
     passes.recall()
-    with _filled(Region(modules), label, write, functools.partial(_tracked_copies, write=write, stored=stored)):
+    copies = functools.partial(_tracked_copies, write=write, stored=stored)
+    with _filled(Region(modules), label, copies, write=write, stored=stored):
         yield
 
 
@@ -42,10 +43,10 @@ def whole_parameters(
     passes.recall()
     region = Region(modules)
     if only is None or all(gate_of_unit(unit).rank == only for unit in region.units):
-        with _filled(region, label, write, functools.partial(_leaf_copies, device=device)) as calls:
+        with _filled(region, label, functools.partial(_leaf_copies, device=device), write=write, stored=True) as calls:
             yield
         for call in calls if write else ():
-            for slot, leaf in zip(call.unit.slots, call.weights or (), strict=True):
+            for slot, leaf in zip(call.unit.slots, call.weights.values(), strict=True):
                 vars(slot.param.requires_grad_(leaf.requires_grad)).update(vars(leaf))
         return
     with passes.running(Activity(GATHERED, label)), _torch.outside_user_modes(), torch.no_grad():
@@ -64,9 +65,8 @@ def lend(borrower: object, modules: Iterable[nn.Module]) -> None:
     if passes.depth or _torch.in_backward() or all(map(_is_pinned, region.units)):
         return
     stack = contextlib.ExitStack()
-    stack.enter_context(
-        _filled(region, "unshard", False, functools.partial(_tracked_copies, write=False, stored=False))
-    )
+    copies = functools.partial(_tracked_copies, write=False, stored=False)
+    stack.enter_context(_filled(region, "unshard", copies, write=False, stored=False))
     passes.loans[borrower] = Loan(stack.close, all(unit.settings.keep_weights for unit in region.units))
 
 
@@ -80,13 +80,13 @@ def _tracked_copies(unit: Unit, values: list[Tensor], write: bool, stored: bool)
 
 def _leaf_copies(unit: Unit, values: list[Tensor], device: torch.device | None) -> Call:
     call = Call(unit, [value.to(device) for value in values])
-    call.writable, call.mask, call.weights = True, unit.trainable(), []
+    call.writable, call.covered, call.mask = True, unit.everything, unit.trainable()
     for slot, value in zip(unit.slots, call.values, strict=True):
         leaf = nn.Parameter(value, slot.param.requires_grad)
         vars(leaf).update(slot.attributes)
         if leaf.requires_grad:
             leaf.register_hook(functools.partial(_refuse_gradient, slot.name))
-        call.weights.append(leaf)
+        call.weights[slot.index] = leaf
     return call
 
 
@@ -98,13 +98,14 @@ def _refuse_gradient(name: str, grad: Tensor) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _filled(region: Region, label: str, write: bool, copies: Copies) -> Iterator[list[Call]]:
+def _filled(region: Region, label: str, copies: Copies, *, write: bool, stored: bool) -> Iterator[list[Call]]:
     """Yields the calls that are the block's own, and not those of a block or a forward around it."""
     with contextlib.ExitStack() as stack:
         with passes.running(Activity(GATHERED, label)):
             calls = {unit: stack.enter_context(_pinned(unit, write, copies)) for unit in region.units}
         own = [call for call, is_new in calls.values() if is_new]
-        undo = region.fill({unit: passes.tracked(call) for unit, (call, _) in calls.items()})
+        weights = {unit: passes.tracked(call, unit.everything) for unit, (call, _) in calls.items()}
+        undo = region.fill(weights, lower=not stored)
         passes.blocks += 1
         check = False
         try:
@@ -146,8 +147,8 @@ def _write_back(calls: list[Call], label: str) -> None:
         gate = gate_of_unit(call.unit)
         with gate.together(f"writing back {label}"), _torch.outside_user_modes(), torch.no_grad():
             changed = False
-            for slot, weight in zip(call.unit.slots, call.weights or call.values, strict=True):
-                whole = _as_gathered(slot.name, weight, call.values[slot.index]).to(gate.device)
+            for slot, value in zip(call.unit.slots, call.values, strict=True):
+                whole = _as_gathered(slot.name, call.weights[slot.index], value).to(gate.device)
                 if gate.size > 1 and whole.numel():
                     dist.broadcast(whole.view(-1).view(torch.uint8), gate.ranks[0], group=gate.group)
                 rows = (whole[slice(*slot.rows.span)] if slot.split else whole).to(slot.local.device)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import warnings
 from typing import Any
 
@@ -26,16 +28,15 @@ def watch_optimizers() -> None:
 
 
 def _sharded(optimizer: Optimizer) -> list[Slot]:
-    slots = []
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if slot := slot_of(param):
-            slots.append(slot)
-        elif stale := successor(param):
+    params = list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    slots = list(map(slot_of, params))
+    for param in itertools.compress(params, map(operator.not_, slots)):
+        if stale := successor(param):
             raise ShardingError(
                 f"This optimizer was made before the model was sharded. It holds the old {stale.name}, and would "
                 "train nothing. Make the optimizer after shardwise.shard(model)."
             )
-    return slots
+    return list(filter(None, slots))
 
 
 @_torch.untraced
@@ -56,7 +57,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             "An optimizer step while the weights are gathered would leave the gathered copies stale. Step outside "
             "the model's forward, and outside `with shardwise.gathered(...):`."
         )
-    if apart := next((slot for slot in slots if slot.unit.replicas_apart and slot.param.grad is not None), None):
+    unaveraged = (slot for slot in slots if slot.unit.replicas_apart and slot.param.grad is not None)
+    if any(unit.replicas_apart for unit in units) and (apart := next(unaveraged, None)):
         raise ShardingError(
             f"The gradient of {apart.name} is not yet averaged over the replicas. Call set_requires_all_reduce(True) "
             "before the last backward of each optimizer step, and step after that backward."

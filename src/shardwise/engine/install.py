@@ -45,23 +45,26 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
     tensors |= {name: buffer.is_meta for name, buffer in survey.model.named_buffers()}
     on_meta = set(gate.share([name for name, meta in tensors.items() if meta] if gate.rank == 0 else None)[0])
     sites, fresh = _make_sites(survey, grid, settings)
-    for module, its_entries in survey.units.items():
-        site = sites[module]
-        if site.unit is None or site.unit.grid.mesh != grid.mesh:
+    for modules in survey.bundles:
+        unit = sites[modules[0]].unit
+        if unit is None or unit.grid.mesh != grid.mesh:
             gate.units_made += 1
-            site.unit = Unit("", zlib.crc32(f"unit {gate.units_made}".encode()), grid, settings, gate.enroll)
-        site.is_boundary = True
-        for entry in its_entries:
-            _shard_parameter(gate, site.unit, entry, entry.name in on_meta, across)
-        site.unit.reshaped()
-        if not any(slot.local.is_meta for slot in site.unit.slots):
-            site.unit.place()
+            unit = Unit("", zlib.crc32(f"unit {gate.units_made}".encode()), grid, settings, gate.enroll)
+            unit.members = len(modules)
+        for module in modules:
+            sites[module].unit, sites[module].is_boundary = unit, True
+            for entry in survey.units[module]:
+                _shard_parameter(gate, unit, entry, entry.name in on_meta, across)
+        unit.reshaped()
+        if not any(slot.local.is_meta for slot in unit.slots):
+            unit.place()
     _move_the_rest(gate, survey, fresh, settings, on_meta)
     for module, site in sites.items():
         _finish_site(module, site, survey.names[module])
         if module in fresh:
             site.recompute = settings.recompute and site.is_boundary and not site.is_root and _is_block(module)
         intercept(module, site, methods)
+    _name_units(survey, sites)
     Parameters.changes += 1
 
 
@@ -94,10 +97,17 @@ def _finish_site(module: nn.Module, site: Site, name: str) -> None:
     for key, slot in site.parameters.slots.items():
         if slot.homes[0][0] is site.parameters or len(slot.homes) == 1:
             slot.name = f"{name}.{key}".lstrip(".")
-    if site.unit is not None:
-        site.unit.name = name or f"{type(module).__name__} (root)"
     if isinstance(module, nn.RNNBase):
         _torch.forget_cached_weights(module)
+
+
+def _name_units(survey: Survey, sites: dict[nn.Module, Site]) -> None:
+    members: dict[Unit, list[nn.Module]] = {}
+    for module, site in sites.items():
+        if site.unit is not None:
+            members.setdefault(site.unit, []).append(module)
+    for unit, modules in members.items():
+        unit.name = survey.unit_name(modules)
 
 
 def _is_block(module: nn.Module) -> bool:

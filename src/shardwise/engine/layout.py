@@ -90,4 +90,4 @@ def bits(mask: int) -> tuple[int, ...]:
 
 
 def mask_of(indexes: Iterable[int]) -> int:
-    return sum(1 << index for index in indexes)
+    return sum(map((1).__lshift__, indexes))

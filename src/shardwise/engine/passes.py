@@ -24,6 +24,8 @@ from shardwise.engine.unit import Slot, Unit
 from shardwise.engine.weights import Listed
 from shardwise.errors import ShardingError
 
+BUNDLES_KEPT = 3  # idle ones that stay whole for the sake of their other modules
+
 
 def changed_since_forward(name: str) -> ShardingError:
     return ShardingError(
@@ -184,7 +186,7 @@ class Passes:
             for call in self.held.values():
                 call.check_unwritten()
                 if not call.pins:
-                    call.weights = None
+                    call.untrack()
             self._drop_idle(lambda call: keep)
             if flush:
                 self._at_gates(Gate.flush)
@@ -254,9 +256,10 @@ class Passes:
         gate = self.gate(gate_of_unit(unit))
         if unit.settings.keep_weights:  # otherwise each weight is checked when it is asked for
             for slot, then, now in zip(unit.slots, flow.versions, unit.versions(), strict=False):
-                if then != now:
+                if then != now and (slot.index in grads or not slot.param.requires_grad):
                     raise changed_since_forward(slot.name)
-        self._drop_idle(lambda call: call.unit is not unit)
+        in_parts = unit.members > 1 and flow.mask != unit.trainable()
+        self._drop_idle(lambda call: call.unit is not unit or (in_parts and call.to_come > 0))
         for_caller = _torch.backward_has_targets()
         if unit.settings.sync or for_caller:
             return gate.reduce(unit, flow.mask, grads, for_caller)
@@ -295,12 +298,14 @@ class Passes:
             self.held[unit] = Call(unit, gate.gather(unit))
         return self.held[unit]
 
-    def tracked(self, call: Call) -> list[Tensor]:
-        """The call's weights, joined to their shards in the graph."""
-        if call.weights is None or (not call.pins and call.mask != call.unit.trainable()):
+    def tracked(self, call: Call, used: int) -> dict[int, Tensor]:
+        """The call's weights, joined to their shards in the graph. Those `used` may have been frozen or thawed."""
+        unit = call.unit
+        if used & ~call.covered or (not call.pins and call.mask & used != unit.trainable(used)):
+            # Reentrant checkpointing runs a backward for each module of a bundle, which is to reduce its own part.
+            among = used if unit.members > 1 and _torch.in_backward() else unit.everything
             with _torch.outside_user_modes():
-                self._priority = call.track(self._reduce, self._priority)
-        assert call.weights is not None
+                self._priority = call.track(among & ~call.covered if call.pins else among, self._reduce, self._priority)
         return call.weights
 
     def read(self, slot: Slot) -> Tensor:
@@ -309,13 +314,13 @@ class Passes:
                 f"{slot.name} was listed during a forward and used after it, when it is sharded again. List the "
                 "parameters anew, or use it inside `with shardwise.gathered(module):`."
             )
-        return self.tracked(self.call(slot.unit))[slot.index]
+        return self.tracked(self.call(slot.unit), 1 << slot.index)[slot.index]
 
     def listed(self, slot: Slot) -> Tensor:
         """What `parameters()` yields during a pass. It is one object for a tied parameter, as the original is."""
         call = self.held.get(slot.unit)
         if call is not None and call.pins:
-            return self.tracked(call)[slot.index]
+            return self.tracked(call, 1 << slot.index)[slot.index]
         if slot not in self._listed:
             with _torch.outside_user_modes():
                 listed = Listed.of(slot, self.read)
@@ -333,6 +338,8 @@ class Passes:
     def _make_room(self, unit: Unit, backward: bool) -> None:
         idle = [call for call in self.held.values() if not call.pins and call.unit is not unit]
         last = idle[-1:] if backward else []  # there, a unit and one nested in it take turns
+        # Other units may run between the modules that share one, as when a model zips two lists of layers.
+        last += [call for call in idle if call.unit.members > 1 and (backward or call.to_come > 0)][-BUNDLES_KEPT:]
         self._drop_idle(lambda call: call.unit.settings.keep_weights or call in last)
 
     def _drop_idle(self, keep: Callable[[Call], bool]) -> None:

@@ -29,9 +29,10 @@ def gate_of_ranks(ranks: tuple[int, ...], where: torch.device) -> Gate:
 
 def gate_of_mesh(mesh: DeviceMesh) -> Gate:
     _forget_destroyed_groups()
-    if mesh not in _by_mesh:
-        _by_mesh[mesh] = gate_of_ranks(tuple(sorted(mesh.mesh.flatten().tolist())), torch.device(mesh.device_type))
-    return _by_mesh[mesh]
+    if (gate := _by_mesh.get(mesh)) is None:
+        gate = gate_of_ranks(tuple(sorted(mesh.mesh.flatten().tolist())), torch.device(mesh.device_type))
+        _by_mesh[mesh] = gate
+    return gate
 
 
 def gate_for(tensors: Iterable[object]) -> Gate | None:

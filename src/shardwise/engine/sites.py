@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,8 +52,15 @@ class Parameters(dict[str, Any]):
             return passes.read(slot)
         return value
 
-    @_torch.untraced
+    @_torch.never_compiled_itself
     def items(self) -> Any:
+        # Every `parameters()` and `zero_grad` comes here for each module, and keeping the compiler out takes time.
+        if torch.compiler.is_dynamo_compiling() or passes.depth or _torch.in_backward():
+            return self._items_in_a_pass()
+        return dict.items(self)
+
+    @_torch.untraced
+    def _items_in_a_pass(self) -> Any:
         # In a method that only happens to take a tensor, code under no_grad is after the shards: a moving average.
         if passes.computing() and (passes.lists_whole or torch.is_grad_enabled()):
             return list(self._listed())  # now, while the compiler is kept out
@@ -125,10 +133,18 @@ class Outline:
 
     def __init__(self, model: nn.Module) -> None:
         self._changes = Parameters.changes
-        self._children = [(module._modules, list(module._modules.values())) for module in model.modules()]
+        self._views = [module._modules.values() for module in model.modules()]
+        self._children = list(map(tuple, self._views))
 
     def holds(self) -> bool:
-        return self._changes == Parameters.changes and all(list(now.values()) == then for now, then in self._children)
+        return self._changes == Parameters.changes and list(map(tuple, self._views)) == self._children
+
+
+class Filled(NamedTuple):
+    """What `Region.fill` has done."""
+
+    before: list[dict[str, Any]]  # each module's `_parameters`
+    values: list[Any]  # all that is in the dicts that took their places
 
 
 class Region:
@@ -137,9 +153,14 @@ class Region:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.changes = Parameters.changes
         sited = [(module, site) for module in dict.fromkeys(modules) if (site := site_of(module))]
-        self._members = [(vars(module), site.parameters) for module, site in sited]
+        self._states = [vars(module) for module, _ in sited]
+        self._parameters = [site.parameters for _, site in sited]
+        self._homes = [(i, *home) for i, its in enumerate(self._parameters) for home in its.slots.items()]
         self._recurrent = [module for module, _ in sited if isinstance(module, nn.RNNBase)]
-        self.units = list({slot.unit: None for _, site in sited for slot in site.parameters.slots.values()})
+        self.masks: dict[Unit, int] = {}  # its parameters in each unit
+        for _, _, slot in self._homes:
+            self.masks[slot.unit] = self.masks.get(slot.unit, 0) | 1 << slot.index
+        self.units = list(self.masks)
 
     @classmethod
     def below(cls, module: nn.Module) -> Region:
@@ -149,29 +170,46 @@ class Region:
             modules += [child for child in parent.children() if (site := site_of(child)) and not site.is_boundary]
         return cls(modules)
 
-    def fill(self, weights: dict[Unit, list[Tensor]]) -> list[tuple[Any, dict[str, Any]]]:
-        """Give each module a plain dict of whole weights, which is fast to read and which dynamo can trace."""
-        undo = []
-        for state, parameters in self._members:
-            before = state["_parameters"]
-            whole = dict.copy(before)
-            for name, slot in parameters.slots.items():
-                if before is parameters:
-                    whole[name] = weights[slot.unit][slot.index]
-                elif passes.blocks and whole[name].dtype is slot.dtype is not slot.compute_dtype:
-                    whole[name] = whole[name].to(slot.compute_dtype)  # a forward inside `gathered`
-            state["_parameters"] = whole
-            undo.append((before, whole.copy()))
-        return undo
+    def fill(self, weights: dict[Unit, dict[int, Tensor]], lower: bool) -> Filled:
+        """Give each module a plain dict of whole weights, which is fast to read and which dynamo can trace.
 
-    def restore(self, undo: list[tuple[Any, dict[str, Any]]], check: bool) -> None:
-        replaced = None
-        for (state, parameters), (before, filled) in zip(self._members, undo, strict=True):
-            whole, state["_parameters"] = state["_parameters"], before
-            if len(whole) != len(filled) or any(map(operator.is_not, whole.values(), filled.values())):
-                name = next(name for name in whole | filled if whole.get(name) is not filled.get(name))
-                replaced = parameters.slots[name].name if name in parameters.slots else f"The parameter {name!r}"
+        With `lower`, those that a `gathered` block holds as they are stored are converted to the compute dtype.
+        """
+        before = list(map(_parameters_in, self._states))
+        wholes = list(map(dict.copy, before))
+        for i, name, slot in self._homes:
+            if before[i] is self._parameters[i]:
+                wholes[i][name] = weights[slot.unit][slot.index]
+            if lower and wholes[i][name].dtype is slot.dtype is not slot.compute_dtype:
+                wholes[i][name] = wholes[i][name].to(slot.compute_dtype)
+        self._put(wholes)
+        return Filled(before, _values(wholes))
+
+    def restore(self, filled: Filled, check: bool) -> None:
+        now = list(map(_parameters_in, self._states))
+        self._put(filled.before)
         for module in self._recurrent:
             _torch.forget_cached_weights(module)
-        if replaced and check:
-            refuse_write(replaced)
+        values = _values(now)
+        if check and (len(values) != len(filled.values) or any(map(operator.is_not, values, filled.values))):
+            refuse_write(self._replaced(filled, now))
+
+    def _put(self, dicts: list[dict[str, Any]]) -> None:
+        for state, parameters in zip(self._states, dicts, strict=True):
+            state["_parameters"] = parameters
+
+    def _replaced(self, filled: Filled, now: list[dict[str, Any]]) -> str:
+        values = iter(filled.values)
+        for own, before, whole in zip(self._parameters, filled.before, now, strict=True):
+            given = dict(zip(before, values, strict=False))
+            for name in given | whole:
+                if whole.get(name, self) is not given.get(name, self):
+                    return own.slots[name].name if name in own.slots else f"The parameter {name!r}"
+        return "A parameter"
+
+
+_parameters_in: Callable[[dict[str, Any]], dict[str, Any]] = operator.itemgetter("_parameters")
+
+
+def _values(dicts: Iterable[dict[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(dict.values, dicts)))

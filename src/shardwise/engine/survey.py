@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise.engine.choose import bundle
 from shardwise.engine.gate import Gate
 from shardwise.engine.settings import Precision
 from shardwise.engine.sites import site_of
@@ -48,7 +49,12 @@ class Entry:
 
 class Survey:
     def __init__(
-        self, model: nn.Module, units: Collection[nn.Module], ignored: set[Tensor], precision: Precision
+        self,
+        model: nn.Module,
+        units: Collection[nn.Module],
+        ignored: set[Tensor],
+        precision: Precision,
+        bundled: bool = False,
     ) -> None:
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
@@ -62,6 +68,17 @@ class Survey:
         self.units: dict[nn.Module, list[Entry]] = {}
         for entry in self._entries.values():
             self.units.setdefault(entry.owner, []).append(entry)
+        firsts = bundle(model, units) if bundled else {}
+        bundles: dict[nn.Module, list[nn.Module]] = {}
+        for module in self.units:
+            bundles.setdefault(firsts.get(module, module), []).append(module)
+        self.bundles = list(bundles.values())  # the modules of `units`, with those together that share one
+
+    def unit_name(self, modules: Sequence[nn.Module]) -> str:
+        first, last = self.names[modules[0]], self.names[modules[-1]]
+        if len(modules) > 1:
+            return f"{first}-{last.rpartition('.')[2]}"
+        return first or f"{type(self.model).__name__} (root)"
 
     def _walk(self, module: nn.Module, prefix: str, path: tuple[nn.Module, ...], exempt: bool) -> None:
         site = site_of(module)
@@ -108,9 +125,10 @@ class Survey:
                     )
 
     def facts(self) -> Iterator[str]:
+        units = {module: self.unit_name(modules) for modules in self.bundles for module in modules}
         for entry in self._entries.values():
             param = entry.param
-            notes = [f"in unit {self.names[entry.owner] or '(root)'}"]
+            notes = [f"in unit {'(root)' if entry.owner is self.model else units[entry.owner]}"]
             notes += ["frozen"] * (not param.requires_grad) + ["exempt from mixed precision"] * entry.exempt
             notes += [f"used in {len(entry.homes)} places"] * (len(entry.homes) > 1)
             notes += [f"placed as {param.placements}"] if isinstance(param, DTensor) else []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import operator
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from shardwise import _torch
 from shardwise.device import CPU, host_empty
 from shardwise.engine.grid import Grid
+from shardwise.engine.layout import bits, mask_of
 from shardwise.engine.settings import Settings
 from shardwise.errors import ShardingError
 from shardwise.transport.shared import Mapping, aligned
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from shardwise.engine.tensor_parallel import Piece
 
 _slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()  # by the id of the parameter
+_requires_grad, _dtype = operator.attrgetter("requires_grad"), operator.attrgetter("dtype")
+_shared_whole, _whole_version = operator.attrgetter("shared_whole"), operator.attrgetter("whole_version")
 
 
 def slot_of(tensor: object) -> Slot | None:
@@ -60,17 +65,20 @@ class Slot:
         self.grad_seen: tuple[int, int] | None = None  # to notice a `zero_grad` meanwhile
         self.shared_rows: Tensor | None = None  # in shared memory: this rank's rows, and all the rows
         self.shared_whole: Tensor | None = None
+        self.shared_address = 0  # of `shared_rows`
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
         self.whole_version = 0  # of `shared_whole`, as the engine left it
         self._origin = Origin(weakref.ref(self), self.dtype)
-        self.hold(param)
-        self.version_shown = self.version
         unit.slots.append(self)
+        self.hold(param)
+        unit.versions_shown.append(self.version)
         unit.has_pieces |= piece is not None
 
     def hold(self, param: Tensor) -> None:
         self.param = param
         self._identity = id(param) << 32
+        here = slice(self.index, self.index + 1)
+        self.unit.params[here], self.unit.identities[here] = [param], [self._identity]
         self.attributes = {name: value for name, value in vars(param).items() if name != "_is_param"}
         _slots[id(param)] = self
         for home, name in self.homes:
@@ -123,9 +131,15 @@ class Unit:
         self.grid = grid
         self.settings = settings
         self.slots: list[Slot] = []
+        # These are by slot too. Each pass looks at every parameter several times, and `map` does that the fastest.
+        self.params: list[Tensor] = []
+        self.identities: list[int] = []
+        self.versions_shown: list[int] = []
+        self.members = 1  # the modules that share it
         self.has_pieces = False
         self.layouts: dict[Any, Any] = {}  # messages, cached by what they are for
         self.mapping: Mapping | None = None
+        self._shared: list[Slot] = []  # those that are in it
         self.placed = False  # whether the ranks have settled where its shards lie
         self.replicas_apart = False  # whether its gradients are still each replica's own
         self._copies = 0
@@ -141,41 +155,46 @@ class Unit:
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return host_empty(shape, dtype, self.grid.device if self.settings.pin_memory else CPU)
 
-    def trainable(self) -> int:
-        mask = 0
-        for slot in self.slots:
-            mask |= slot.param.requires_grad << slot.index
-        return mask
+    @property
+    def everything(self) -> int:
+        return (1 << len(self.slots)) - 1
+
+    def trainable(self, among: int = -1) -> int:
+        indexes = bits(among & self.everything)
+        return mask_of(itertools.compress(indexes, map(_requires_grad, map(self.params.__getitem__, indexes))))
 
     def versions(self) -> list[int]:
-        return [slot.version for slot in self.slots]
+        return list(map(operator.add, self.identities, map(_torch.version, self.params)))
 
     def show_changes(self) -> None:
         """Pass the shards' changes on to the whole weights that are views of them, where autograd looks for them."""
-        if self.grid.gathers_in_place:
-            for slot, version in zip(self.slots, self.versions(), strict=True):
-                if version != slot.version_shown:
-                    slot.version_shown = version
-                    slot.whole_version += 1
-                    view = slot.local if slot.shared_whole is None else slot.shared_whole
-                    torch.autograd.graph.increment_version(view)
+        if self.grid.gathers_in_place and (versions := self.versions()) != self.versions_shown:
+            views = []
+            for slot in itertools.compress(self.slots, map(operator.ne, versions, self.versions_shown)):
+                slot.whole_version += 1
+                views.append(slot.local if slot.shared_whole is None else slot.shared_whole)
+            self.versions_shown = versions
+            torch.autograd.graph.increment_version(views)
 
     def refresh(self) -> bool:
         """Catch up with what the user has done to the parameters. Returns whether shards have left shared memory."""
-        if any(slot.local.dtype is not slot.dtype for slot in self.slots):
+        shards = list(map(_torch.local_of, self.params))
+        if list(map(_dtype, shards)) != list(map(_dtype, self.slots)):
             for slot in self.slots:
                 slot.dtype = slot.local.dtype
             self.reshaped()
         if not self.placed or self.mapping is None:
             return False
+        versions = list(map(_torch.version, map(_shared_whole, self._shared)))
+        if versions != list(map(_whole_version, self._shared)):
+            self.mapping.discard_stray_writes()  # to a weight that a forward has returned
+            for slot, version in zip(self._shared, versions, strict=True):
+                slot.whole_version = version
         moved = False
-        for slot in self.slots:
-            if slot.shared_whole is not None and _torch.version(slot.shared_whole) != slot.whole_version:
-                slot.whole_version = _torch.version(slot.shared_whole)
-                self.mapping.discard_stray_writes()  # to a weight that a forward has returned
+        for slot in self._shared:
             if slot.mirrored:
                 slot.enter_shared_memory()
-            elif slot.shared_rows is not None and slot.local.data_ptr() != slot.shared_rows.data_ptr():
+            elif shards[slot.index].data_ptr() != slot.shared_address and slot.shared_address:
                 moved = True  # the old shard may still be in use, so its memory cannot be
         return moved
 
@@ -190,15 +209,17 @@ class Unit:
         split = [slot for slot in self.slots if slot.split]
         sizes = [aligned(slot.rows.numel * slot.dtype.itemsize) for slot in split]
         self.mapping = mapping = self.grid.routes.shards.map(sum(sizes)) if split else None
+        self._shared = split if mapping else []
         offset = 0
         for slot, size in zip(split, sizes, strict=True):
-            rows, slot.mirrored = slot.rows, False
+            rows, slot.mirrored, slot.shared_address = slot.rows, False, 0
             slot.shared_whole = slot.shared_rows = None
             if mapping:
                 slot.shared_whole = slot.mark(mapping.tensor(offset, rows.shape, slot.dtype, writable=False))
                 if rows.local_numel:
                     start = offset + rows.rank * rows.chunk * slot.dtype.itemsize
                     slot.shared_rows = mapping.tensor(start, rows.local_shape, slot.dtype, writable=True)
+                    slot.shared_address = slot.shared_rows.data_ptr()
                     slot.enter_shared_memory()
             offset += size
         if mapping:
@@ -209,6 +230,7 @@ class Unit:
         self._copies += 1
         uid = zlib.crc32(f"copy {self._copies}".encode(), self.uid)
         twin = memo[id(self)] = Unit(self.name, uid, self.grid, copy.deepcopy(self.settings, memo), self._enroll)
+        twin.members = self.members
         for slot in self.slots:
             if id(slot.param) not in memo:  # DTensor's own would copy the mesh and the gradient too
                 local = torch.empty_like(slot.local, pin_memory=self.settings.offload and slot.local.is_pinned())

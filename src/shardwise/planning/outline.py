@@ -35,6 +35,7 @@ class Unit:
     name: str
     weights: list[Weight]
     entries: list[Entry]  # where the copy keeps each weight
+    members: int  # the modules that share it
 
 
 class Outline:
@@ -46,7 +47,7 @@ class Outline:
                 "shardwise.plan takes the model as it is before sharding. Build one on the meta device."
             )
         chosen = select(model, units)
-        survey = Survey(model, chosen, set(), precision)
+        survey = Survey(model, chosen, set(), precision, bundled=units is None)
         survey.check()
         if not survey.units:
             raise ValueError(f"This {type(model).__name__} has no parameters, so there is nothing to shard.")
@@ -59,17 +60,19 @@ class Outline:
             raise ShardingError(
                 f"shardwise.plan works on a copy.deepcopy of the model, which failed: {error}"
             ) from error
+        contents = [[entry for module in modules for entry in survey.units[module]] for modules in survey.bundles]
         self.units = [
             Unit(
-                survey.names[module] or f"{type(model).__name__} (root)",
+                survey.unit_name(modules),
                 [_weight(entry, precision) for entry in entries],
                 [Entry(e.name, e.exempt, [(copies[id(home)], key) for home, key in e.homes]) for e in entries],
+                len(modules),
             )
-            for module, entries in survey.units.items()
+            for modules, entries in zip(survey.bundles, contents, strict=True)
         ]
         # The modules whose call makes units whole, and those units.
         self.boundaries: dict[nn.Module, list[Unit]] = {copies[id(module)]: [] for module in (model, *chosen)}
-        for unit, entries in zip(self.units, survey.units.values(), strict=True):
+        for unit, entries in zip(self.units, contents, strict=True):
             for module in dict.fromkeys(path[-1] for entry in entries for path in entry.paths):
                 self.boundaries[copies[id(module)]].append(unit)
         self.exempt = [copies[id(module)] for module, outermost in survey.exempt.items() if outermost]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from shardwise.engine.passes import BUNDLES_KEPT
 from shardwise.planning.costs import GatherCost, ReduceCost
 from shardwise.planning.outline import Unit
 from shardwise.planning.trace import Block, Event, Kind, Trace
@@ -31,6 +32,7 @@ class Replay:
         self.peak = self.gathered = self.activations = 0
         self._backward = False
         self._held: dict[Unit, bool] = {}  # least recently used first: whether it is running
+        self._to_come: dict[Unit, int] = {}  # of the modules that share a held unit
         self._ahead: Unit | None = None
         self._in_flight: Unit | None = None
         self._has_gradient = set(reduces) if accumulate or offload else set()  # offloaded ones never add to the device
@@ -51,6 +53,7 @@ class Replay:
             elif event is Event.ENTER:
                 self._need(subject)
                 self._held[subject] = True
+                self._to_come[subject] -= 1
             elif event is Event.LEAVE:
                 self._held[subject] = False
             elif event is Event.READ:
@@ -85,9 +88,10 @@ class Replay:
             return
         if not self._keep:
             idle = [other for other, running in self._held.items() if not running]
-            self._drop_idle(but=idle[-1] if idle and self._backward else None)
+            bundles = [other for other in idle if other.members > 1 and (self._backward or self._to_come[other] > 0)]
+            self._drop_idle(but=idle[-1:] * self._backward + bundles[-BUNDLES_KEPT:])
         self.order.append((unit, self._backward))
-        self._held[unit], self._ahead = False, None
+        self._held[unit], self._to_come[unit], self._ahead = False, unit.members, None
         self._prefetch()
         self._look(self._gathers[unit].in_flight)
 
@@ -107,8 +111,8 @@ class Replay:
         self._prefetch()
         self._look(self._reduces[unit].passing)
 
-    def _drop_idle(self, but: Unit | None = None) -> None:
-        self._held = {unit: running for unit, running in self._held.items() if running or unit is but}
+    def _drop_idle(self, but: Sequence[Unit] = ()) -> None:
+        self._held = {unit: running for unit, running in self._held.items() if running or unit in but}
 
     def _recount(self) -> None:
         total = self._kept

@@ -63,6 +63,7 @@ class Tracer(DryRun):
         self._events: Trace = []
         self._recompute = False
         self._running: set[Unit] = set()
+        self._bundles: dict[Unit, list[list[Tensor]]] = {}  # the weights that await each module yet to be called
         self._casts: dict[nn.Module, tuple[torch.dtype | None, torch.dtype | None]] = {}  # of inputs, and of outputs
         precision = outline.precision
         for module in outline.boundaries:
@@ -90,9 +91,11 @@ class Tracer(DryRun):
             loss = step(self._outline.model)
             if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
                 raise ValueError("The step gave no loss: a single number that depends on a trainable parameter")
+            self._bundles.clear()
             self._events.append((Event.BACKWARD, None))
             # By its edge, since a backward from a tensor would run outside `kernels`, recomputation included.
             torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
+        self._bundles.clear()
         events, self._events = self._events, []
         return events
 
@@ -146,6 +149,7 @@ class Tracer(DryRun):
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             if module is self._outline.model:
+                self._bundles.clear()
                 self._events.append((Event.FORWARD, None))
             if self._recompute and is_block and torch.is_grad_enabled():
                 return checkpoint(functools.partial(run, **kwargs), *args, use_reentrant=False)
@@ -158,7 +162,9 @@ class Tracer(DryRun):
         self._events.append((Event.ENTER, unit))
         self._running.add(unit)
         before = [entry.param for entry in unit.entries]
-        _put(unit, self._whole(unit))
+        if not self._bundles.get(unit):
+            self._bundles[unit] = [self._whole(unit)] * unit.members
+        _put(unit, self._bundles[unit].pop())
         try:
             yield
         finally:

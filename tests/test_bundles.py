@@ -1,0 +1,167 @@
+"""Small blocks share a unit. That saves messages and changes no result, however the blocks are called."""
+
+import copy
+import functools
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardwise
+from parity import (
+    TRANSPORTS,
+    WIDTH,
+    Checks,
+    Layer,
+    Stack,
+    assert_same,
+    average_gradients,
+    backprop,
+    batch,
+    grads,
+    pair,
+    recorded,
+    through_all,
+    train_both,
+    weights,
+)
+from shardwise.engine import choose
+
+checks = Checks(world=3)
+BUNDLES = [f"layers.{first}-{first + 2}" for first in range(0, 12, 3)]
+
+
+def check(function):
+    return checks(mock.patch.object(choose, "BUNDLE_SHARE", 4)(function))  # so that a dozen layers are enough
+
+
+def deep(route=through_all):
+    return functools.partial(Stack, route=route, depth=12)
+
+
+def unit_names(model):
+    return [line.rsplit(maxsplit=4)[0] for line in shardwise.describe(model).split("\n")[2:]]
+
+
+def traffic(model, rank):
+    """How often each bundle is gathered and reduced in a step, and the bytes of all of it."""
+    with recorded() as events:
+        backprop(model, batch(rank))
+    events = [event for event in events if event[0] in ("gather", "reduce") and "-" in event[1]]
+    return Counter(event[:2] for event in events), sum(event[2] for event in events)
+
+
+@check
+def a_bundle_moves_as_one(rank, world, transport):
+    plain, model = pair(deep(), transport=transport)
+    assert unit_names(model) == ["Stack (root)", *BUNDLES]
+    train_both(plain, model, rank, world)
+    counts, _ = traffic(model, rank)
+    assert [counts["reduce", name] for name in BUNDLES] == [1] * 4
+    assert [counts["gather", name] for name in BUNDLES] == ([2] * 3 + [1] if transport == "c10d" else [0] * 4)
+
+
+@check
+def units_that_the_user_names_stay_apart(rank, world, transport):
+    assert len(unit_names(shardwise.shard(deep()(), units=Layer, transport=transport))) == 13
+
+
+def checkpointed(model, x, reentrant):
+    for layer in model.layers:
+        x = checkpoint(layer, x, use_reentrant=reentrant)
+    return x
+
+
+@check
+def checkpointing_moves_no_more_bytes(rank, world, transport):
+    _, usual = traffic(shardwise.shard(deep()(), transport=transport), rank)
+    for reentrant in (False, True):
+        plain, model = pair(deep(functools.partial(checkpointed, reentrant=reentrant)), transport=transport)
+        train_both(plain, model, rank, world)
+        assert traffic(model, rank)[1] == usual
+
+
+def reading_a_neighbour(model, x):
+    def pair_of(index, x):
+        hook = model.layers[index].norm.register_forward_hook(lambda _, __, y: y * model.layers[index + 1].norm.weight)
+        with hook:
+            return model.layers[index](x)
+
+    for index in range(11):
+        x = checkpoint(pair_of, index, x, use_reentrant=True)
+    return x
+
+
+@check
+def a_recomputed_block_may_read_its_neighbours_weights(rank, world, transport):
+    train_both(*pair(deep(reading_a_neighbour), transport=transport), rank, world)
+
+
+def zipped(model, x):
+    for one, other in zip(model.layers[:6], model.layers[6:], strict=True):
+        x = other(one(x))
+    return x
+
+
+@check
+def bundles_that_take_turns_are_not_gathered_for_each_turn(rank, world, transport):
+    plain, model = pair(deep(zipped), transport=transport)
+    train_both(plain, model, rank, world)
+    assert all(count <= {"gather": 2, "reduce": 1}[kind] for (kind, _), count in traffic(model, rank)[0].items())
+
+
+def skipping(model, x):
+    for layer in model.layers[model.rank :: 4]:
+        x = layer(x)
+    return x
+
+
+@check
+def blocks_that_no_rank_runs_get_no_gradient(rank, world, transport):
+    train_both(*pair(deep(skipping), transport=transport, divergent=True), rank, world)
+
+
+@check
+def a_block_may_change_before_the_backward_of_its_neighbour(rank, world, transport):
+    plain, model = pair(deep(lambda model, x: model.layers[0](x)), transport=transport, strategy="keep")
+    for one, whose in [*((plain, other) for other in range(world)), (model, rank)]:
+        loss = one(batch(whose)).sum()
+        with torch.no_grad():
+            one.layers[1].expand.weight.zero_()
+        loss.backward()
+    average_gradients(plain, world)
+    assert_same(grads(model), grads(plain))
+
+
+@check
+def one_block_is_frozen_written_and_extended_alone(rank, world, transport):
+    plain, model = pair(deep(), transport=transport)
+    train_both(plain, model, rank, world, steps=1)
+    with shardwise.gathered(model.layers[4], write=True), torch.no_grad():
+        for one in (plain, model):
+            one.layers[4].expand.weight[3] = 1
+    for one in (plain, model):
+        torch.manual_seed(1)
+        one.layers[3].requires_grad_(False)
+        one.layers[5].norm = nn.Sequential(one.layers[5].norm, nn.Linear(WIDTH, WIDTH))
+    shardwise.shard(model)
+    assert unit_names(model) == ["Stack (root)", *BUNDLES]
+    assert_same(weights(model), weights(plain))
+    train_both(plain, model, rank, world)
+
+
+@check
+def a_copy_is_bundled_alike(rank, world, transport):
+    plain, model = pair(deep(zipped), transport=transport)
+    twin = copy.deepcopy(model)
+    train_both(plain, twin, rank, world, steps=1)
+    assert traffic(twin, rank) == traffic(model, rank)
+
+
+@pytest.mark.parametrize("name", checks.names)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test(name, transport):
+    checks.verify(name, transport)
