@@ -142,7 +142,8 @@ def dtensors(rank, world):
     tensor = _torch.make_dtensor(local, spec)
     assert isinstance(_torch.spec_of(tensor), _torch.DTensorSpec)
     assert _torch.local_of(tensor) is local
-    assert _torch.cut_of(tensor) == _torch.cut_of(tensor * 2) != _torch.cut_of(tensor.redistribute(placements=[Replicate()] * 2))
+    replicated = tensor.redistribute(placements=[Replicate()] * 2)
+    assert _torch.cut_of(tensor) == _torch.cut_of(tensor * 2) != _torch.cut_of(replicated)
     assert torch.equal(tensor.full_tensor(), rows)
     _torch.take_local(tensor, tensor * 2)
     assert torch.equal(tensor.full_tensor(), 2 * rows)
