@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise
+from harness import run
 from parity import (
     TRANSPORTS,
     WIDTH,
@@ -282,6 +283,19 @@ def units_are_named_by_modules_classes_or_a_predicate(rank, world, transport):
         assert shardwise.describe(model).startswith(f"{count} units, sharded over 2 of 2 ranks")
         train_both(plain, model, rank, world, steps=2)
         assert_same(grads(model), grads(plain))
+
+
+def bias_of_a_mean_in_bf16(rank, world, transport):
+    precision = Precision(compute=torch.bfloat16, reduce=torch.bfloat16)
+    model = shardwise.shard(nn.Linear(30_000, 3, bias=False), precision=precision, transport=transport)
+    inputs = (torch.rand(world, 30_000, generator=torch.Generator().manual_seed(0)) + 0.5).bfloat16()
+    model(inputs[rank]).sum().backward()
+    return (whole(model.weight.grad).double().mean() / inputs.double().mean() - 1).item()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_third_is_not_rounded_to_bf16_before_it_scales_the_gradients(transport):
+    assert abs(run(bias_of_a_mean_in_bf16, transport, world=3)[0]) < 2e-4  # rounding one rank's alone gives 7e-4
 
 
 @pytest.mark.parametrize("name", on_two.names + on_four.names)

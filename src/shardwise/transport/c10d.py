@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -116,7 +117,10 @@ class PointToPoint(Transport):
             for total, *others in sums:
                 total.mul_(scale)  # term by term, so that fp16 cannot overflow
                 for term in others:
-                    total.add_(term, alpha=scale)
+                    if suits_alpha(scale, total):
+                        total.add_(term, alpha=scale)
+                    else:
+                        total.add_(term * scale)
 
         return wait
 
@@ -141,3 +145,8 @@ def _wait_for(works: Sequence[dist.Work]) -> None:
 
 def _padded(source: Tensor, length: int) -> Tensor:
     return source if len(source) == length else torch.nn.functional.pad(source, (0, length - len(source)))
+
+
+def suits_alpha(scale: float, tensor: Tensor) -> bool:
+    """`add` rounds its `alpha` to the tensor's dtype, and a third in bf16 would bias every gradient."""
+    return tensor.element_size() >= 4 or math.frexp(scale)[0] == 0.5

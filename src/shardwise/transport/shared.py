@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.c10d import PointToPoint, Wait
+from shardwise.transport.c10d import PointToPoint, Wait, suits_alpha
 from shardwise.transport.links import host_identity
 from shardwise.transport.team import Team
 
@@ -161,11 +161,12 @@ class SharedMemory(PointToPoint):
         own = [split[self.rank] for split in parts]
         sums = [_start_of(chunk, rows.numel()) for chunk, rows in zip(chunks, own, strict=True)]
         senders = deque(zip(self.peers, incoming, strict=True))
+        scaled_first = not all(suits_alpha(scale, chunk) for chunk in chunks)
 
         def add_next(terms: list[Tensor]) -> None:
             peer, posts = senders[0]
             self._wait_for(peer)
-            factor = scale if len(senders) == len(self.peers) else 1  # only the own rows are still unscaled
+            factor = scale if len(senders) == len(self.peers) and not scaled_first else 1  # for the own rows
             for total, term, post in zip(sums, terms, posts, strict=True):
                 torch.add(_start_of(post, total.numel()), term, alpha=factor, out=total)
             senders.popleft()
@@ -176,7 +177,10 @@ class SharedMemory(PointToPoint):
 
         # Own rows are taken now, so that the whole gradients are gone before the next unit's are made. The rank that
         # is behind, and so sets the pace, finds a post there already and saves the copy. The bits are the same.
-        if self._has_signalled(self.peers[0], 0):
+        if scaled_first:
+            for total, rows in zip(sums, own, strict=True):
+                torch.mul(rows, scale, out=total)
+        elif self._has_signalled(self.peers[0], 0):
             add_next(own)
         else:
             _torch.copy_each(sums, own)
