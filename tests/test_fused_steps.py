@@ -58,6 +58,20 @@ def dtensors_of_others_are_left_to_dtensor(rank, world, transport):
     assert param.full_tensor().tolist() == pytest.approx([-0.5] * 4)
 
 
+@check
+def plain_parameters_may_stand_beside_the_shards(rank, world, transport):
+    for make in OPTIMIZERS:
+        plain, model = pair(transport=transport)
+        gradients_for(plain, model, rank, world)
+        results = []
+        for one in (plain, model):
+            extra = {"scalar": torch.nn.Parameter(torch.ones(())), "vector": torch.nn.Parameter(torch.ones(4))}
+            sum(param.sum() for param in extra.values()).backward()
+            make([*extra.values(), *one.parameters()], fused=True).step()
+            results.append(weights(one) | extra)
+        assert_same(results[1], results[0])
+
+
 @pytest.mark.parametrize("name", check.names)
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test(name, transport):

@@ -35,16 +35,20 @@ def _step(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _as_shards(args: Sequence[Any]) -> list[Any] | None:
-    """None unless the parameters are ours, and each other list is cut as they are or holds plain numbers."""
+    """None unless some parameters are ours, and each other list is cut as they are or holds plain numbers."""
     if not all(isinstance(arg, list | tuple) for arg in args) or not any(map(slot_of, args[0])):
         return None
-    cuts, plain = list(map(_torch.cut_of, args[0])), []
+    cuts, plain = _cuts(args[0]), []
     for tensors in args:
-        kinds = set(map(type, tensors))
-        if kinds == {DTensor} and list(map(_torch.cut_of, tensors)) == cuts:
-            plain.append(list(map(_torch.local_of, tensors)))
-        elif any(issubclass(kind, DTensor) for kind in kinds) or any(map(Tensor.dim, tensors)):
+        own = _cuts(tensors)
+        if own == cuts:
+            plain.append([_torch.local_of(tensor) if cut else tensor for tensor, cut in zip(tensors, own, strict=True)])
+        elif any(own) or any(map(Tensor.dim, tensors)):
             return None
         else:
             plain.append(tensors)
     return plain
+
+
+def _cuts(tensors: Sequence[Tensor]) -> list[object]:
+    return [_torch.cut_of(tensor) if isinstance(tensor, DTensor) else None for tensor in tensors]
