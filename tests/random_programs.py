@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from harness import run
 from parity import TRANSPORTS, WIDTH, Layer, batch, train_both
-from shardwise.engine import choose
+from shardwise.engine import choose, passes
 
 
 class Branching(Layer):
@@ -131,7 +131,8 @@ def check_program(rank, world, transport, seed, divergent, meshes):
                 loss.backward()
         return total
 
-    train_both(plain, model, rank, world, step, steps=4, data=batch, tolerance=2e-5)
+    with mock.patch.object(passes, "BUNDLES_KEPT", rng.randint(1, 2)):  # so that few bundles have to make room
+        train_both(plain, model, rank, world, step, steps=4, data=batch, tolerance=2e-5)
 
 
 def check_programs(rank, world, transport, seeds, divergent):

@@ -1,5 +1,6 @@
 """Small blocks share a unit. That saves messages and changes no result, however the blocks are called."""
 
+import contextlib
 import copy
 import functools
 from collections import Counter
@@ -24,11 +25,12 @@ from parity import (
     grads,
     pair,
     recorded,
+    sgd,
     through_all,
     train_both,
     weights,
 )
-from shardwise.engine import choose
+from shardwise.engine import choose, passes
 
 checks = Checks(world=3)
 BUNDLES = [f"layers.{first}-{first + 2}" for first in range(0, 12, 3)]
@@ -151,6 +153,107 @@ def one_block_is_frozen_written_and_extended_alone(rank, world, transport):
     assert unit_names(model) == ["Stack (root)", *BUNDLES]
     assert_same(weights(model), weights(plain))
     train_both(plain, model, rank, world)
+
+
+def gathered_if(sharded, module, **options):
+    return shardwise.gathered(module, **options) if sharded else contextlib.nullcontext()
+
+
+@check
+def gathering_a_block_leaves_its_neighbours_alone(rank, world, transport):
+    plain, model = pair(deep(), transport=transport)
+    outputs = []
+    for one in (plain, model):
+        first, second, third = one.layers[:3]
+        with gathered_if(one is model, first), gathered_if(one is model, second, write=True), torch.no_grad():
+            second.expand.weight.copy_(first.expand.weight)
+            third.expand.weight.mul_(2)
+            outputs.append({"y": one(batch(rank))})
+    assert_same(outputs[1], outputs[0])
+    assert_same(weights(model), weights(plain))
+
+    def thaw_inside(one, x):
+        one.layers[1].requires_grad_(False)
+        with gathered_if(one is model, one.layers[0]):
+            one.layers[1].requires_grad_(True)
+            loss = one(x).square().mean()
+        loss.backward()
+        return loss
+
+    train_both(plain, model, rank, world, thaw_inside, steps=1)
+
+
+@check
+def only_a_gathered_block_refuses_a_step(rank, world, transport):
+    _, model = pair(deep(), transport=transport)
+    backprop(model, batch(rank))
+    with shardwise.gathered(model.layers[0]):
+        sgd(model.layers[1]).step()
+    optimizer = sgd(model.layers[0])
+    with shardwise.gathered(model.layers[0]), pytest.raises(shardwise.ShardingError, match="optimizer step while"):
+        optimizer.step()
+
+
+@check
+def a_teacher_may_change_before_the_backward_of_its_neighbour(rank, world, transport):
+    def distil(model, x):
+        with torch.no_grad():
+            target = model.layers[0](x)
+        return model.layers[1](x) - target
+
+    def step(one, x):
+        loss = one(x).square().mean()
+        with gathered_if(one is model, one.layers[2], write=True), torch.no_grad():
+            one.layers[2].expand.weight[0] = 1
+            one.layers[0].expand.weight.mul_(1)
+        loss.backward()
+        return loss
+
+    plain, model = pair(deep(distil), transport=transport, strategy="keep")
+    for one in (plain, model):
+        one.layers[0].requires_grad_(False)
+    train_both(plain, model, rank, world, step, steps=1)
+
+
+@check
+def blocks_leave_the_meta_device_one_by_one(rank, world, transport):
+    torch.manual_seed(0)
+    plain = deep()()
+    model = shardwise.shard(copy.deepcopy(plain).to("meta"), init=False, transport=transport)
+    model.to_empty(device="cpu").layers.to("meta")
+    for source, target in zip(*([m.first, m.last, *m.layers] for m in (plain, model)), strict=True):
+        with shardwise.gathered(target.to_empty(device="cpu") if source in plain.layers else target, write=True):
+            target.load_state_dict(source.state_dict())
+        assert_same({"y": target(batch(rank))}, {"y": source(batch(rank)).detach()})
+    train_both(plain, model, rank, world, steps=1)
+
+
+def bytes_moved(plain, model, rank, world, step):
+    train_both(plain, model, rank, world, step, steps=1)
+    with recorded() as events:
+        step(model, batch(rank))
+    return sum(event[2] for event in events if event[0] in ("gather", "reduce"))
+
+
+@check
+def blocks_called_from_outside_move_no_more_bytes(rank, world, transport):
+    def step(model, x):
+        return backprop(functools.partial(through_all, model), x)
+
+    bundled, apart = (pair(deep(), transport=transport, units=units) for units in (None, Layer))
+    assert bytes_moved(*bundled, rank, world, step) <= 1.1 * bytes_moved(*apart, rank, world, step)
+
+
+@check
+def a_scattered_order_at_most_doubles_the_bytes(rank, world, transport):
+    def scattered(model, x):
+        for index in sorted(range(12), key=lambda index: index % 3):
+            x = model.layers[index](x)
+        return x
+
+    bundled, apart = (pair(deep(scattered), transport=transport, units=units) for units in (None, Layer))
+    with mock.patch.object(passes, "BUNDLES_KEPT", 1):
+        assert bytes_moved(*bundled, rank, world, backprop) <= 2 * bytes_moved(*apart, rank, world, backprop)
 
 
 @check

@@ -1,6 +1,9 @@
-"""One gather of a unit, and the whole weights that the model computes with."""
+"""One gather of a section of a unit, and the whole weights that the model computes with."""
 
 from __future__ import annotations
+
+import itertools
+import operator
 
 import torch
 from torch import Tensor
@@ -8,37 +11,43 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.engine.layout import bits
 from shardwise.engine.nodes import Flow, Launch, track
-from shardwise.engine.unit import Slot, Unit
+from shardwise.engine.unit import Section, Slot
 from shardwise.engine.weights import FrozenUnderAutocast, Whole, refuse_write
 
 
 class Call:
     """The graph never refers to it, so its memory goes as soon as the pass lets go of it."""
 
-    def __init__(self, unit: Unit, values: list[Tensor]) -> None:
-        self.unit = unit
-        self.values = values = _wrapped(unit, values)  # outside autograd
+    def __init__(self, section: Section, values: list[Tensor]) -> None:
+        self.section = section
+        self.unit = unit = section.unit
+        self.values = dict(zip(bits(section.mask), _wrapped(section, values), strict=True))  # outside autograd
         self.stream = unit.grid.gather_lane.current()  # on which they are ready
-        self.pins = 0  # the running modules, and `gathered` blocks, that use it
+        self.pins: list[Section] = []  # what each running module, and each `gathered` block, uses of it
         self.stays = False  # whether it outlives its pass, as `Settings.stay_whole` asks
         self.writable = False
         self.untrack()
         self.shard_versions = unit.versions()
-        self._versions = list(map(_torch.version, values))
+        self._versions = list(map(_torch.version, self.values.values()))
 
     @property
     def copied(self) -> bool:
         """Whether the values take memory of their own, as opposed to being the shards themselves."""
-        unit, slots = self.unit, self.unit.slots
+        unit, slots = self.unit, self.section.slots
         if unit.settings.offload or unit.settings.precision.compute:
             return True
         return unit.mapping is None and any(slot.split for slot in slots)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether it is a bundle, some of whose modules have yet to run."""
+        return self.section.members > 1 and self.to_come > 0
 
     def untrack(self) -> None:
         self.weights: dict[int, Tensor] = {}
         self.covered = 0  # the parameters that are in `weights`,
         self.mask = 0  # and those of them that get gradients
-        self.to_come = self.unit.members  # the forwards that are expected to use it in this pass
+        self.to_come = self.section.members  # the forwards that are expected to use it in this pass
 
     def track(self, among: int, launch: Launch, after: int | None) -> int | None:
         """Make these `weights`, whose gradients flow to the shards. See `nodes.track` for `after` and the result."""
@@ -61,10 +70,10 @@ class Call:
         return after
 
     def check_unwritten(self) -> None:
-        versions = list(map(_torch.version, self.values))
+        versions = list(map(_torch.version, self.values.values()))
         if versions == self._versions or self.writable:
             return
-        written = next(slot for slot in self.unit.slots if versions[slot.index] != self._versions[slot.index])
+        written = next(itertools.compress(self.section.slots, map(operator.ne, versions, self._versions)))
         self._versions = versions
         self.shard_versions = []  # so that it is not used again
         if self.unit.mapping:
@@ -72,11 +81,11 @@ class Call:
         refuse_write(written.name)
 
 
-def _wrapped(unit: Unit, values: list[Tensor]) -> list[Tensor]:
-    if not unit.has_pieces:
+def _wrapped(section: Section, values: list[Tensor]) -> list[Tensor]:
+    if not section.unit.has_pieces:
         return values
     with _torch.outside_user_modes():
-        return [slot.piece.wrap(value) if slot.piece else value for slot, value in zip(unit.slots, values, strict=True)]
+        return [s.piece.wrap(value) if s.piece else value for s, value in zip(section.slots, values, strict=True)]
 
 
 def _autocast_will_copy(slot: Slot) -> bool:

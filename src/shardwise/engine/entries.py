@@ -26,7 +26,7 @@ from shardwise.engine.registry import gate_of_mesh
 from shardwise.engine.rewind import Rewind
 from shardwise.engine.sites import SITE, Filled, Outline, Parameters, Region, Site, site_of
 from shardwise.engine.status import Activity
-from shardwise.engine.unit import slot_of
+from shardwise.engine.unit import Section, slot_of
 from shardwise.errors import ShardingError
 
 ALWAYS_COMPUTE = ("generate",)
@@ -228,6 +228,8 @@ class _Frame:
     @_torch.never_compiled
     def open(self) -> None:
         site = self.site
+        if self.outermost and site.unit is not None:  # the pass ends before any other module that shares it can run
+            passes.apart.add(site.unit.uid)
         # A rank whose pass needs nothing still has to serve the others. Inside `gathered`, one may compute alone.
         if self.outermost and self.computes and not passes.blocks:
             passes.gate(gate_of_mesh(site.grid.mesh), site.settings.divergent)
@@ -267,7 +269,7 @@ class _Forward(_Frame):
     is_forward = True
     _undo: Filled | None = None
     _cast: Cast | None = None
-    _calls: tuple[Call, ...] = ()
+    _calls: tuple[tuple[Call, Section], ...] = ()
     _span: Any = None
 
     @_torch.never_compiled
@@ -278,19 +280,19 @@ class _Forward(_Frame):
             site.region = Region.below(self.module)
         self._region = site.region
         weights = {}
-        for unit, used in self._region.masks.items():
-            call = passes.call(unit)
-            weights[unit] = passes.tracked(call, used)
-            call.pins += 1
-            call.to_come -= unit is site.unit
-            self._calls += (call,)
+        for section, used in self._region.masks.items():
+            call = passes.call(section)
+            weights[section] = passes.tracked(call, used)
+            call.pins.append(section)
+            call.to_come -= section.unit is site.unit
+            self._calls += ((call, section),)
         self._undo = self._region.fill(weights, lower=passes.blocks > 0)
         if not site.settings.keep_weights:
-            copies = not site.grid.gathers_in_place or any(call.copied for call in self._calls)
+            copies = not site.grid.gathers_in_place or any(call.copied for call, _ in self._calls)
             copies = copies or torch.is_autocast_enabled(site.grid.device.type)
             self.hooked = saved.push_hooks(site.is_boundary, copies)
         if site.is_boundary and spans.watched():
-            self._unit = site.unit or next(iter(weights), None)
+            self._unit = site.unit or next(iter(self._region.units), None)
             self._span = spans.span("recompute" if _torch.in_backward() else "forward", self._unit)
             self._span.__enter__()
         precision = site.settings.precision
@@ -319,14 +321,14 @@ class _Forward(_Frame):
         if self._span is not None:
             self._span.__exit__(None, None, None)
         calls, self._calls = self._calls, ()
-        for call in calls:
-            call.pins -= 1
+        for call, section in calls:
+            call.pins.remove(section)
         if self._cast is not None:
             self._cast.undo()
         if self._undo is not None:
             undo, self._undo = self._undo, None
             self._region.restore(undo, check)
-        for call in calls:
+        for call, _ in calls:
             call.check_unwritten()
 
 

@@ -35,7 +35,7 @@ from shardwise.engine.status import (
     failure_error,
 )
 from shardwise.engine.transfers import Reduce
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Section, Unit
 from shardwise.errors import RankError, ShardingError
 from shardwise.transport.team import Team
 
@@ -92,9 +92,9 @@ class Gate:
     def in_round(self) -> bool:
         return self._round is not None
 
-    def gather(self, unit: Unit, stored: bool = False) -> list[Tensor]:
-        round_, op = self._need(GATHER, unit, stored)
-        return round_.gather(op, self._ahead(unit, after_reduce=False))
+    def gather(self, section: Section, stored: bool = False) -> list[Tensor]:
+        round_, op = self._need(GATHER, section.unit, 2 * section.index + stored)
+        return round_.gather(op, self._ahead(section.unit, after_reduce=False))
 
     def visit(self, unit: Unit) -> None:
         """Say that a unit left whole by an earlier round is used, which opens this round if it is the first."""
@@ -130,7 +130,7 @@ class Gate:
 
     def _need(self, kind: int, unit: Unit, detail: int) -> tuple[Round, Op]:
         round_ = self._open()
-        op = (kind, unit.uid, int(detail))
+        op = (kind, unit.uid, detail)
         round_.units[unit.uid] = unit  # it may have been made during the round
         self._flags |= _DIVERGENT * unit.settings.divergent
         while not round_.offers(op):
@@ -261,7 +261,8 @@ class Gate:
 
     def _describe(self, op: Op) -> str:
         unit = self._open().units.get(op[1])
-        return f"{'reduce' if op[0] >= REDUCE else 'gather'} {unit.name if unit else 'a unit that this rank lacks'}"
+        name = unit.sections[op[2] // 2 if op[0] == GATHER else 0].name if unit else "a unit that this rank lacks"
+        return f"{'reduce' if op[0] >= REDUCE else 'gather'} {name}"
 
     # ---- errors that the user's loop may catch
 

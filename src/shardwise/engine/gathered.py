@@ -17,10 +17,10 @@ from shardwise.engine.passes import Loan, gate_of_unit, passes
 from shardwise.engine.pieces import local
 from shardwise.engine.sites import Region
 from shardwise.engine.status import GATHERED, Activity
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Section
 from shardwise.errors import ShardingError
 
-Copies = Callable[[Unit, list[Tensor]], Call]  # makes a block's call of what was gathered
+Copies = Callable[[Section, list[Tensor]], Call]  # makes a block's call of what was gathered
 
 
 @contextlib.contextmanager
@@ -46,13 +46,13 @@ def whole_parameters(
         with _filled(region, label, functools.partial(_leaf_copies, device=device), write=write, stored=True) as calls:
             yield
         for call in calls if write else ():
-            for slot, leaf in zip(call.unit.slots, call.weights.values(), strict=True):
+            for slot, leaf in zip(call.section.slots, call.weights.values(), strict=True):
                 vars(slot.param.requires_grad_(leaf.requires_grad)).update(vars(leaf))
         return
     with passes.running(Activity(GATHERED, label)), _torch.outside_user_modes(), torch.no_grad():
-        for unit in region.units:
-            if not _is_pinned(unit):
-                passes.gate(gate_of_unit(unit)).gather(unit, stored=True)
+        for section in region.masks:
+            if not passes.pinned(section):
+                passes.gate(gate_of_unit(section.unit)).gather(section, stored=True)
     yield
 
 
@@ -62,7 +62,7 @@ def lend(borrower: object, modules: Iterable[nn.Module]) -> None:
     During a pass there is nothing to do, since a weight is then gathered when it is read.
     """
     region = Region(modules)
-    if passes.depth or _torch.in_backward() or all(map(_is_pinned, region.units)):
+    if passes.depth or _torch.in_backward() or all(map(passes.pinned, region.masks)):
         return
     stack = contextlib.ExitStack()
     copies = functools.partial(_tracked_copies, write=False, stored=False)
@@ -70,18 +70,18 @@ def lend(borrower: object, modules: Iterable[nn.Module]) -> None:
     passes.loans[borrower] = Loan(stack.close, all(unit.settings.keep_weights for unit in region.units))
 
 
-def _tracked_copies(unit: Unit, values: list[Tensor], write: bool, stored: bool) -> Call:
+def _tracked_copies(section: Section, values: list[Tensor], write: bool, stored: bool) -> Call:
     if not stored:
-        values = [value.to(slot.compute_dtype) for slot, value in zip(unit.slots, values, strict=True)]
-    call = Call(unit, values)
+        values = [value.to(slot.compute_dtype) for slot, value in zip(section.slots, values, strict=True)]
+    call = Call(section, values)
     call.writable = write
     return call
 
 
-def _leaf_copies(unit: Unit, values: list[Tensor], device: torch.device | None) -> Call:
-    call = Call(unit, [value.to(device) for value in values])
-    call.writable, call.covered, call.mask = True, unit.everything, unit.trainable()
-    for slot, value in zip(unit.slots, call.values, strict=True):
+def _leaf_copies(section: Section, values: list[Tensor], device: torch.device | None) -> Call:
+    call = Call(section, [value.to(device) for value in values])
+    call.writable, call.covered, call.mask = True, section.mask, section.unit.trainable(section.mask)
+    for slot, value in zip(section.slots, call.values.values(), strict=True):
         leaf = nn.Parameter(value, slot.param.requires_grad)
         vars(leaf).update(slot.attributes)
         if leaf.requires_grad:
@@ -102,9 +102,9 @@ def _filled(region: Region, label: str, copies: Copies, *, write: bool, stored: 
     """Yields the calls that are the block's own, and not those of a block or a forward around it."""
     with contextlib.ExitStack() as stack:
         with passes.running(Activity(GATHERED, label)):
-            calls = {unit: stack.enter_context(_pinned(unit, write, copies)) for unit in region.units}
+            calls = {section: stack.enter_context(_pinned(section, write, copies)) for section in region.masks}
         own = [call for call, is_new in calls.values() if is_new]
-        weights = {unit: passes.tracked(call, unit.everything) for unit, (call, _) in calls.items()}
+        weights = {section: passes.tracked(call, section.mask) for section, (call, _) in calls.items()}
         undo = region.fill(weights, lower=not stored)
         passes.blocks += 1
         check = False
@@ -120,26 +120,25 @@ def _filled(region: Region, label: str, copies: Copies, *, write: bool, stored: 
         _write_back(own, label)
 
 
-def _is_pinned(unit: Unit) -> bool:
-    return unit in passes.held and passes.held[unit].pins > 0
-
-
 @contextlib.contextmanager
-def _pinned(unit: Unit, write: bool, copies: Copies) -> Iterator[tuple[Call, bool]]:
-    is_new = not _is_pinned(unit)
-    if is_new:
+def _pinned(section: Section, write: bool, copies: Copies) -> Iterator[tuple[Call, bool]]:
+    call = passes.pinned(section)
+    is_new = call is None
+    if call is None:
         with _torch.outside_user_modes(), torch.no_grad():
-            passes.held[unit] = copies(unit, passes.gate(gate_of_unit(unit)).gather(unit, stored=True))
-    call = passes.held[unit]
+            gate = passes.gate(gate_of_unit(section.unit))
+            call = passes.held[section] = copies(section, gate.gather(section, stored=True))
     if write and not call.writable:
-        raise ShardingError(f"{unit.name} is gathered read-only already. Use write=True outside any forward or block.")
-    call.pins += 1
+        raise ShardingError(
+            f"{section.name} is gathered read-only already. Use write=True outside any forward or block."
+        )
+    call.pins.append(section)
     try:
         yield call, is_new
     finally:
-        call.pins -= 1
+        call.pins.remove(section)
         if is_new:
-            del passes.held[unit]
+            del passes.held[section]
 
 
 def _write_back(calls: list[Call], label: str) -> None:
@@ -147,7 +146,7 @@ def _write_back(calls: list[Call], label: str) -> None:
         gate = gate_of_unit(call.unit)
         with gate.together(f"writing back {label}"), _torch.outside_user_modes(), torch.no_grad():
             changed = False
-            for slot, value in zip(call.unit.slots, call.values, strict=True):
+            for slot, value in zip(call.section.slots, call.values.values(), strict=True):
                 whole = _as_gathered(slot.name, call.weights[slot.index], value).to(gate.device)
                 if gate.size > 1 and whole.numel():
                     dist.broadcast(whole.view(-1).view(torch.uint8), gate.ranks[0], group=gate.group)
@@ -155,7 +154,7 @@ def _write_back(calls: list[Call], label: str) -> None:
                 changed = changed or not torch.equal(rows, slot.local)
                 slot.local.copy_(rows)
             if any(gate.share(changed)):  # a block that only looked must not spoil a backward that is still to come
-                torch.autograd.graph.increment_version([slot.param for slot in call.unit.slots])
+                torch.autograd.graph.increment_version([slot.param for slot in call.section.slots])
 
 
 def _as_gathered(name: str, weight: Tensor, value: Tensor) -> Tensor:

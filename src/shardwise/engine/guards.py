@@ -52,7 +52,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             "An optimizer step inside `with shardwise.join(model):` cannot be right: a rank that has left would not "
             "update its shards. Step after the block."
         )
-    if any(unit in passes.held and passes.held[unit].pins for unit in units):
+    if any(call.pins for call in passes.held.values()) and any(passes.pinned(slot.section) for slot in slots):
         raise ShardingError(
             "An optimizer step while the weights are gathered would leave the gathered copies stale. Step outside "
             "the model's forward, and outside `with shardwise.gathered(...):`."

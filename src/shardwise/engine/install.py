@@ -26,7 +26,7 @@ from shardwise.engine.pieces import local
 from shardwise.engine.settings import Settings
 from shardwise.engine.sites import Parameters, Site, site_of
 from shardwise.engine.survey import Entry, Survey, replaced, successor
-from shardwise.engine.unit import Slot, Unit, as_parameter
+from shardwise.engine.unit import Section, Slot, Unit, as_parameter
 from shardwise.errors import ShardingError
 
 
@@ -49,14 +49,15 @@ def install(gate: Gate, survey: Survey, grid: Grid, settings: Settings, methods:
         unit = sites[modules[0]].unit
         if unit is None or unit.grid.mesh != grid.mesh:
             gate.units_made += 1
-            unit = Unit("", zlib.crc32(f"unit {gate.units_made}".encode()), grid, settings, gate.enroll)
-            unit.members = len(modules)
+            unit = Unit(zlib.crc32(f"unit {gate.units_made}".encode()), len(modules), grid, settings, gate.enroll)
+            for module, section in zip(modules, unit.sections[-len(modules) :], strict=True):
+                sites[module].unit, sites[module].section_index = unit, section.index
         for module in modules:
-            sites[module].unit, sites[module].is_boundary = unit, True
+            sites[module].is_boundary = True
             for entry in survey.units[module]:
-                _shard_parameter(gate, unit, entry, entry.name in on_meta, across)
+                _shard_parameter(gate, unit.sections[sites[module].section_index], entry, entry.name in on_meta, across)
         unit.reshaped()
-        if not any(slot.local.is_meta for slot in unit.slots):
+        if not unit.whole.without_values():
             unit.place()
     _move_the_rest(gate, survey, fresh, settings, on_meta)
     for module, site in sites.items():
@@ -106,8 +107,9 @@ def _name_units(survey: Survey, sites: dict[nn.Module, Site]) -> None:
     for module, site in sites.items():
         if site.unit is not None:
             members.setdefault(site.unit, []).append(module)
+            site.unit.sections[site.section_index].name = site.name
     for unit, modules in members.items():
-        unit.name = survey.unit_name(modules)
+        unit.whole.name = survey.unit_name(modules)
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -116,8 +118,8 @@ def _is_block(module: nn.Module) -> bool:
     return bool(inner) and not any(site.is_boundary for site in inner)
 
 
-def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool, across: DeviceMesh | None) -> None:
-    old, grid = entry.param, unit.grid
+def _shard_parameter(gate: Gate, section: Section, entry: Entry, meta: bool, across: DeviceMesh | None) -> None:
+    old, unit, grid = entry.param, section.unit, section.unit.grid
     spec = tensor_parallel.spec_at_rest(old, grid, across)
     piece = tensor_parallel.Piece(old) if isinstance(old, DTensor) else None
     if meta:
@@ -129,7 +131,7 @@ def _shard_parameter(gate: Gate, unit: Unit, entry: Entry, meta: bool, across: D
             grad = piece.gradient(old.grad) if piece else old.grad
             param.grad = _torch.make_dtensor(_own_rows(unit, _from_rank_zero(gate, grad)), spec)
     move_hooks(old, param)
-    replaced[old] = weakref.ref(Slot(unit, entry.name, param, entry.exempt, piece))
+    replaced[old] = weakref.ref(Slot(section, entry.name, param, entry.exempt, piece))
     if old.requires_grad:
         name = entry.name
         old.register_hook(lambda _: _refuse_stale(name))

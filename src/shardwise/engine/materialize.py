@@ -58,7 +58,7 @@ def allocate(model: nn.Module) -> list[Tensor]:
             fresh = nn.Parameter(fresh, tensor.requires_grad)
         _torch.become(tensor, fresh)
     for unit in {slot.unit: None for slot in map(slot_of, blank) if slot}:
-        if not any(slot.local.is_meta for slot in unit.slots):
+        if not unit.whole.without_values():
             unit.place()
     return blank
 

@@ -16,11 +16,12 @@ from shardwise import _torch
 from shardwise.engine import replicas
 from shardwise.engine.calls import Call
 from shardwise.engine.gate import Gate, summary
+from shardwise.engine.layout import mask_of
 from shardwise.engine.nodes import Flow, track
 from shardwise.engine.registry import all_gates, gate_of_mesh
 from shardwise.engine.status import BACKWARD, FORWARD, Activity
 from shardwise.engine.transfers import Reduce
-from shardwise.engine.unit import Slot, Unit
+from shardwise.engine.unit import Section, Slot, Unit
 from shardwise.engine.weights import Listed
 from shardwise.errors import ShardingError
 
@@ -50,7 +51,8 @@ class Passes:
         self.forwards = 0  # those of them that are forwards
         self.lists_whole = 0  # those under which `parameters()` always means whole weights
         self.blocks = 0  # open `gathered` blocks
-        self.held: dict[Unit, Call] = {}  # least recently used first
+        self.held: dict[Section, Call] = {}  # least recently used first
+        self.apart: set[int] = set()  # the uids of bundles whose modules are gathered one by one in this pass
         self.loans: dict[object, Loan] = {}
         self._thread = 0
         self._activity: Activity | None = None
@@ -168,6 +170,7 @@ class Passes:
         if activity.kind != BACKWARD:  # which runs on a thread of autograd's, if the device is an accelerator
             self._thread = threading.get_ident()
         self._priority = None
+        self.apart.clear()
         self._drop_idle(lambda call: activity.kind == BACKWARD and call.shard_versions == call.unit.versions())
 
     def _next_lap(self) -> None:
@@ -213,7 +216,7 @@ class Passes:
 
     def _abandon(self, error: BaseException | None) -> None:
         gates, self._gates = self._gates, {}
-        self.held = {unit: call for unit, call in self.held.items() if call.pins}
+        self.held = {section: call for section, call in self.held.items() if call.pins}
         self._listed.clear()
         self._lap.clear()
         for gate in gates:
@@ -255,11 +258,12 @@ class Passes:
         self._notice_backward()
         gate = self.gate(gate_of_unit(unit))
         if unit.settings.keep_weights:  # otherwise each weight is checked when it is asked for
+            used = mask_of(grads)
             for slot, then, now in zip(unit.slots, flow.versions, unit.versions(), strict=False):
-                if then != now and (slot.index in grads or not slot.param.requires_grad):
+                if then != now and used & (1 << slot.index if slot.param.requires_grad else slot.section.mask):
                     raise changed_since_forward(slot.name)
-        in_parts = unit.members > 1 and flow.mask != unit.trainable()
-        self._drop_idle(lambda call: call.unit is not unit or (in_parts and call.to_come > 0))
+        in_parts = unit.whole.members > 1 and flow.mask != unit.trainable()
+        self._drop_idle(lambda call: call.unit is not unit or (in_parts and call.awaited))
         for_caller = _torch.backward_has_targets()
         if unit.settings.sync or for_caller:
             return gate.reduce(unit, flow.mask, grads, for_caller)
@@ -268,21 +272,33 @@ class Passes:
 
     # ---- whole weights
 
-    def call(self, unit: Unit) -> Call:
-        """The unit, whole. It stays so until another is gathered, or for as long as it is pinned."""
-        call, settings = self._call(unit), unit.settings
+    def call(self, section: Section) -> Call:
+        """The section, whole. It stays so until another is gathered, or for as long as it is pinned."""
+        call, settings = self._call(section), section.unit.settings
         call.stays = settings.stay_whole and (
             _torch.in_backward() or (settings.keep_weights and torch.is_grad_enabled())
         )
         return call
 
-    def _call(self, unit: Unit) -> Call:
+    def pinned(self, section: Section) -> Call | None:
+        """The call from which a running module or a `gathered` block has these weights."""
+        calls = (self.held.get(section), self.held.get(section.unit.whole))
+        return next((call for call in calls if call and section in call.pins), None)
+
+    def _with_neighbours(self, section: Section) -> Section:
+        whole = section.unit.whole
+        if section is whole or section in self.held:
+            return section
+        return whole if whole in self.held or not (whole.unit.uid in self.apart or whole.without_values()) else section
+
+    def _call(self, section: Section) -> Call:
         backward = _torch.in_backward()
         if backward:
             self._notice_backward()
-        call = self.held.pop(unit, None)
+        section, unit = self._with_neighbours(section), section.unit
+        call = self.held.pop(section, None)
         if call is not None:
-            self.held[unit] = call
+            self.held[section] = call
             unit.grid.gather_lane.lend(call.values, call.stream)
             if call.pins:
                 return call
@@ -294,32 +310,31 @@ class Passes:
                 gate.visit(unit)
                 return call
             del call
-            self._make_room(unit, backward)
-            self.held[unit] = Call(unit, gate.gather(unit))
-        return self.held[unit]
+            self._make_room(section, backward)
+            self.held[section] = Call(section, gate.gather(section))
+        return self.held[section]
 
     def tracked(self, call: Call, used: int) -> dict[int, Tensor]:
         """The call's weights, joined to their shards in the graph. Those `used` may have been frozen or thawed."""
         unit = call.unit
         if used & ~call.covered or (not call.pins and call.mask & used != unit.trainable(used)):
             # Reentrant checkpointing runs a backward for each module of a bundle, which is to reduce its own part.
-            among = used if unit.members > 1 and _torch.in_backward() else unit.everything
+            among = used if call.section.members > 1 and _torch.in_backward() else call.section.mask
             with _torch.outside_user_modes():
                 self._priority = call.track(among & ~call.covered if call.pins else among, self._reduce, self._priority)
         return call.weights
 
     def read(self, slot: Slot) -> Tensor:
-        if self._activity is None and not _torch.in_backward() and slot.unit not in self.held:
+        if self._activity is None and not _torch.in_backward() and not self.pinned(slot.section):
             raise ShardingError(
                 f"{slot.name} was listed during a forward and used after it, when it is sharded again. List the "
                 "parameters anew, or use it inside `with shardwise.gathered(module):`."
             )
-        return self.tracked(self.call(slot.unit), 1 << slot.index)[slot.index]
+        return self.tracked(self.call(slot.section), 1 << slot.index)[slot.index]
 
     def listed(self, slot: Slot) -> Tensor:
         """What `parameters()` yields during a pass. It is one object for a tied parameter, as the original is."""
-        call = self.held.get(slot.unit)
-        if call is not None and call.pins:
+        if call := self.pinned(slot.section):
             return self.tracked(call, 1 << slot.index)[slot.index]
         if slot not in self._listed:
             with _torch.outside_user_modes():
@@ -335,17 +350,19 @@ class Passes:
             _torch.computing_gradients()
         )
 
-    def _make_room(self, unit: Unit, backward: bool) -> None:
-        idle = [call for call in self.held.values() if not call.pins and call.unit is not unit]
+    def _make_room(self, section: Section, backward: bool) -> None:
+        idle = [call for call in self.held.values() if not call.pins and call.section is not section]
         last = idle[-1:] if backward else []  # there, a unit and one nested in it take turns
         # Other units may run between the modules that share one, as when a model zips two lists of layers.
-        last += [call for call in idle if call.unit.members > 1 and (backward or call.to_come > 0)][-BUNDLES_KEPT:]
+        bundles = [call for call in idle if call.awaited or (backward and call.section.members > 1)]
+        last += bundles[-BUNDLES_KEPT:]
+        self.apart.update(call.unit.uid for call in bundles[:-BUNDLES_KEPT])  # their order is too scattered to gain
         self._drop_idle(lambda call: call.unit.settings.keep_weights or call in last)
 
     def _drop_idle(self, keep: Callable[[Call], bool]) -> None:
-        for unit, call in list(self.held.items()):
-            if not (call.pins or keep(call) or (call.stays and call.shard_versions == unit.versions())):
-                del self.held[unit]
+        for section, call in list(self.held.items()):
+            if not (call.pins or keep(call) or (call.stays and call.shard_versions == call.unit.versions())):
+                del self.held[section]
                 call.check_unwritten()
 
 

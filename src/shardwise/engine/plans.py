@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 Op = tuple[int, int, int]
 Trace = tuple[Op, ...]
 
-GATHER = 0  # detail: 1 for a private copy in the stored dtype
+GATHER = 0  # detail: twice the section's index, plus 1 for a private copy in the stored dtype
 VISIT = 1  # of a unit that is still whole: it moves nothing, and only opens a round
 REDUCE = 2  # detail: the parameters, as bits
 REDUCE_FOR_CALLER = 3  # for `autograd.grad`, which returns gradients and cannot be given any later

@@ -14,7 +14,7 @@ from shardwise.engine.layout import mask_of
 from shardwise.engine.plans import GATHER, REDUCE, REDUCE_FOR_CALLER, VISIT, Op
 from shardwise.engine.transfers import Gather, Reduce
 from shardwise.engine.unit import Unit
-from shardwise.errors import RankError
+from shardwise.errors import RankError, ShardingError
 
 
 class Round:
@@ -105,10 +105,7 @@ class Round:
         if op[0] == GATHER:
             for stale in [other for other in self._ready if other in self._passed][:-1] + [op] * (op in self._ready):
                 self._drop(stale)
-            unit = self._unit(op)
-            if not unit.placed:
-                unit.place()
-            self._ready[op] = Gather(unit, bool(op[2]), self._spares)
+            self._ready[op] = self._launch_gather(op)
         elif op[0] != VISIT:
             self._launch_reduce(op, None)
         self.agenda.popleft()  # only now: if the launch failed, the other ranks still expect it
@@ -120,6 +117,17 @@ class Round:
             self._ready[op].result()
             del self._ready[op]
             self._passed.discard(op)
+
+    def _launch_gather(self, op: Op) -> Gather:
+        unit, (index, stored) = self._unit(op), divmod(op[2], 2)
+        if slot := unit.sections[index].without_values():
+            raise ShardingError(
+                f"{slot.name} is on the meta device and has no values. Give it some before the first forward: "
+                "pass init= to shardwise.shard, or call to_empty() on the model and initialise or load it."
+            )
+        if not unit.placed:
+            unit.place()
+        return Gather(unit.sections[index], bool(stored), self._spares)
 
     def _launch_reduce(self, op: Op, grads: dict[int, Tensor] | None) -> tuple[Reduce, int]:
         unit, mask = self._unit(op), op[2]

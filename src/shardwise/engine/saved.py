@@ -141,10 +141,10 @@ def _gather_again(saved: _SavedWeight) -> Tensor:
     if slot.version != saved.version:
         raise changed_since_forward(slot.name)
     if _torch.in_backward():
-        whole = passes.call(slot.unit).values[slot.index]
+        whole = passes.call(slot.section).values[slot.index]
     else:  # somebody reads `grad_fn._saved_*`
         with passes.running(forward_activity(f"reading {slot.name} from the graph")):
-            whole = passes.call(slot.unit).values[slot.index]
+            whole = passes.call(slot.section).values[slot.index]
     if slot.piece:
         whole = _torch.local_of(whole)
     if whole.dtype is not saved.dtype:

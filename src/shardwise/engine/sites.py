@@ -17,7 +17,7 @@ from shardwise.engine.grid import Grid
 from shardwise.engine.passes import passes
 from shardwise.engine.settings import Settings
 from shardwise.engine.state import add_state_dict_hooks
-from shardwise.engine.unit import Slot, Unit, slot_of
+from shardwise.engine.unit import Section, Slot, Unit, slot_of
 from shardwise.engine.weights import refuse_write
 from shardwise.errors import ShardingError
 
@@ -105,6 +105,7 @@ class Site:
         self.settings = settings
         self.parameters = Parameters(module._parameters)
         self.unit: Unit | None = None
+        self.section_index = 0  # of its own parameters, in `unit`
         self.is_root = False  # of a `shard` call
         self.is_boundary = False  # a root or a unit's module: what is below it is gathered when it is called
         self.recompute = False
@@ -157,10 +158,10 @@ class Region:
         self._parameters = [site.parameters for _, site in sited]
         self._homes = [(i, *home) for i, its in enumerate(self._parameters) for home in its.slots.items()]
         self._recurrent = [module for module, _ in sited if isinstance(module, nn.RNNBase)]
-        self.masks: dict[Unit, int] = {}  # its parameters in each unit
+        self.masks: dict[Section, int] = {}  # its parameters in each section
         for _, _, slot in self._homes:
-            self.masks[slot.unit] = self.masks.get(slot.unit, 0) | 1 << slot.index
-        self.units = list(self.masks)
+            self.masks[slot.section] = self.masks.get(slot.section, 0) | 1 << slot.index
+        self.units = list({section.unit: None for section in self.masks})
 
     @classmethod
     def below(cls, module: nn.Module) -> Region:
@@ -170,7 +171,7 @@ class Region:
             modules += [child for child in parent.children() if (site := site_of(child)) and not site.is_boundary]
         return cls(modules)
 
-    def fill(self, weights: dict[Unit, dict[int, Tensor]], lower: bool) -> Filled:
+    def fill(self, weights: dict[Section, dict[int, Tensor]], lower: bool) -> Filled:
         """Give each module a plain dict of whole weights, which is fast to read and which dynamo can trace.
 
         With `lower`, those that a `gathered` block holds as they are stored are converted to the compute dtype.
@@ -179,7 +180,7 @@ class Region:
         wholes = list(map(dict.copy, before))
         for i, name, slot in self._homes:
             if before[i] is self._parameters[i]:
-                wholes[i][name] = weights[slot.unit][slot.index]
+                wholes[i][name] = weights[slot.section][slot.index]
             if lower and wholes[i][name].dtype is slot.dtype is not slot.compute_dtype:
                 wholes[i][name] = wholes[i][name].to(slot.compute_dtype)
         self._put(wholes)

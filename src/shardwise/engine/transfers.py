@@ -15,7 +15,7 @@ from shardwise.engine import spans
 from shardwise.engine.buffers import Spares, fresh
 from shardwise.engine.heap import heap
 from shardwise.engine.layout import Message, bits, messages
-from shardwise.engine.unit import Slot, Unit
+from shardwise.engine.unit import Section, Slot, Unit
 from shardwise.transport.c10d import Wait
 
 T = TypeVar("T")
@@ -73,17 +73,18 @@ class Transfer(Generic[T]):
 
 
 class Gather(Transfer[list[Tensor]]):
-    """Makes a unit's parameters whole, in the compute dtype or else as `stored`, and then in memory of their own."""
+    """Makes a section's parameters whole, in the compute dtype or else as `stored`, and then in memory of their own."""
 
     kind = "gather"
 
-    def __init__(self, unit: Unit, stored: bool, spares: Spares) -> None:
+    def __init__(self, section: Section, stored: bool, spares: Spares) -> None:
+        unit = section.unit
         super().__init__(unit, unit.grid.gather_lane)
         self._spares = spares
         self._buffers: dict[int, Tensor] = {}  # of the parameters that are sent: a padded chunk for each rank
         self._copies: list[tuple[Tensor, Tensor]] = []  # of those that are at hand, in another dtype or place
         lowered = unit.settings.precision.compute and not stored
-        self._wholes = [self._whole(s, s.compute_dtype if lowered else s.dtype, stored) for s in unit.slots]
+        self._wholes = [self._whole(s, s.compute_dtype if lowered else s.dtype, stored) for s in section.slots]
         spares.let_go()
         if self._buffers or self._copies:
             self._launch(sum(buffer.nbytes for buffer in self._buffers.values()))

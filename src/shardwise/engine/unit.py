@@ -18,7 +18,6 @@ from shardwise.device import CPU, host_empty
 from shardwise.engine.grid import Grid
 from shardwise.engine.layout import bits, mask_of
 from shardwise.engine.settings import Settings
-from shardwise.errors import ShardingError
 from shardwise.transport.shared import Mapping, aligned
 
 if TYPE_CHECKING:
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 
 _slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()  # by the id of the parameter
 _requires_grad, _dtype = operator.attrgetter("requires_grad"), operator.attrgetter("dtype")
+_is_meta = operator.attrgetter("is_meta")
 _shared_whole, _whole_version = operator.attrgetter("shared_whole"), operator.attrgetter("whole_version")
 
 
@@ -50,8 +50,9 @@ class Origin(NamedTuple):
 class Slot:
     """One parameter. It outlives the tensor in it, which the user may replace or convert."""
 
-    def __init__(self, unit: Unit, name: str, param: Tensor, exempt: bool, piece: Piece | None = None) -> None:
-        self.unit = unit
+    def __init__(self, section: Section, name: str, param: Tensor, exempt: bool, piece: Piece | None = None) -> None:
+        self.section = section  # the smallest that has it
+        self.unit = unit = section.unit
         self.index = len(unit.slots)
         self.name = name
         self.exempt = exempt  # from mixed precision
@@ -69,7 +70,9 @@ class Slot:
         self.mirrored = False  # the shard is elsewhere, and is copied to `shared_rows` for each pass
         self.whole_version = 0  # of `shared_whole`, as the engine left it
         self._origin = Origin(weakref.ref(self), self.dtype)
-        unit.slots.append(self)
+        for around in {section, unit.whole}:
+            around.slots.append(self)
+            around.mask |= 1 << self.index
         self.hold(param)
         unit.versions_shown.append(self.version)
         unit.has_pieces |= piece is not None
@@ -116,26 +119,43 @@ class Slot:
     def enter_shared_memory(self) -> None:
         """Put the shard's values where the other ranks read them, and the shard itself if no alias would notice."""
         assert self.shared_rows is not None
-        self.shared_rows.copy_(self.local)
+        if not self.local.is_meta:
+            self.shared_rows.copy_(self.local)
         self.mirrored = not (self.local.is_cpu and _torch.is_sole_owner(self.local))
         if not self.mirrored:
             self.local.data = self.shared_rows
 
 
+class Section:
+    """What one gather makes whole: all of a unit, or, where several modules share one, a single module's parameters."""
+
+    def __init__(self, unit: Unit, index: int, members: int) -> None:
+        self.unit = unit
+        self.index = index
+        self.members = members  # the modules that it serves
+        self.name = ""
+        self.slots: list[Slot] = []
+        self.mask = 0  # of `slots`
+
+    def without_values(self) -> Slot | None:
+        shards = map(_torch.local_of, map(self.unit.params.__getitem__, bits(self.mask)))
+        return next(itertools.compress(self.slots, map(_is_meta, shards)), None)
+
+
 class Unit:
     """Parameters that are gathered together. `uid` names it between ranks."""
 
-    def __init__(self, name: str, uid: int, grid: Grid, settings: Settings, enroll: Callable[[Unit], None]) -> None:
-        self.name = name
+    def __init__(self, uid: int, members: int, grid: Grid, settings: Settings, enroll: Callable[[Unit], None]) -> None:
         self.uid = uid
         self.grid = grid
         self.settings = settings
-        self.slots: list[Slot] = []
+        self.whole = Section(self, 0, members)
+        self.sections = [self.whole, *(Section(self, 1 + i, 1) for i in range(members) if members > 1)]
+        self.slots = self.whole.slots
         # These are by slot too. Each pass looks at every parameter several times, and `map` does that the fastest.
         self.params: list[Tensor] = []
         self.identities: list[int] = []
         self.versions_shown: list[int] = []
-        self.members = 1  # the modules that share it
         self.has_pieces = False
         self.layouts: dict[Any, Any] = {}  # messages, cached by what they are for
         self.mapping: Mapping | None = None
@@ -146,6 +166,10 @@ class Unit:
         self._enroll = enroll
         enroll(self)
 
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
     def reshaped(self) -> None:
         """Call this when slots were added or changed their dtype. To the other ranks it is then a new unit."""
         self.uid = zlib.crc32(repr([slot.dtype for slot in self.slots]).encode(), self.uid)
@@ -155,12 +179,8 @@ class Unit:
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return host_empty(shape, dtype, self.grid.device if self.settings.pin_memory else CPU)
 
-    @property
-    def everything(self) -> int:
-        return (1 << len(self.slots)) - 1
-
     def trainable(self, among: int = -1) -> int:
-        indexes = bits(among & self.everything)
+        indexes = bits(among & self.whole.mask)
         return mask_of(itertools.compress(indexes, map(_requires_grad, map(self.params.__getitem__, indexes))))
 
     def versions(self) -> list[int]:
@@ -200,12 +220,6 @@ class Unit:
 
     def place(self) -> None:
         """Lay each parameter's shards side by side in shared memory, if there is any. A collective call."""
-        for slot in self.slots:
-            if slot.local.is_meta:
-                raise ShardingError(
-                    f"{slot.name} is on the meta device and has no values. Give it some before the first forward: "
-                    "pass init= to shardwise.shard, or call to_empty() on the model and initialise or load it."
-                )
         split = [slot for slot in self.slots if slot.split]
         sizes = [aligned(slot.rows.numel * slot.dtype.itemsize) for slot in split]
         self.mapping = mapping = self.grid.routes.shards.map(sum(sizes)) if split else None
@@ -229,11 +243,13 @@ class Unit:
     def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
         self._copies += 1
         uid = zlib.crc32(f"copy {self._copies}".encode(), self.uid)
-        twin = memo[id(self)] = Unit(self.name, uid, self.grid, copy.deepcopy(self.settings, memo), self._enroll)
-        twin.members = self.members
+        settings = copy.deepcopy(self.settings, memo)
+        twin = memo[id(self)] = Unit(uid, self.whole.members, self.grid, settings, self._enroll)
+        for ours, theirs in zip(self.sections, twin.sections, strict=True):
+            theirs.name = ours.name
         for slot in self.slots:
             if id(slot.param) not in memo:  # DTensor's own would copy the mesh and the gradient too
                 local = torch.empty_like(slot.local, pin_memory=self.settings.offload and slot.local.is_pinned())
                 memo[id(slot.param)] = as_parameter(local.copy_(slot.local), _torch.spec_of(slot.param), slot.param)
-            Slot(twin, slot.name, memo[id(slot.param)], slot.exempt, slot.piece)
+            Slot(twin.sections[slot.section.index], slot.name, memo[id(slot.param)], slot.exempt, slot.piece)
         return twin
