@@ -184,6 +184,19 @@ def gathering_a_block_leaves_its_neighbours_alone(rank, world, transport):
 
 
 @check
+def a_block_may_be_written_while_its_neighbour_runs(rank, world, transport):
+    plain, model = pair(deep(), transport=transport)
+
+    def write(one, *_):
+        with gathered_if(one is model, one.layers[1], write=True), torch.no_grad():
+            one.layers[1].shrink.weight.fill_(0.1 * one.step)
+
+    for one in (plain, model):
+        one.layers[0].norm.register_forward_hook(functools.partial(write, one))
+    train_both(plain, model, rank, world, steps=2)
+
+
+@check
 def only_a_gathered_block_refuses_a_step(rank, world, transport):
     _, model = pair(deep(), transport=transport)
     backprop(model, batch(rank))
@@ -238,7 +251,8 @@ def bytes_moved(plain, model, rank, world, step):
 @check
 def blocks_called_from_outside_move_no_more_bytes(rank, world, transport):
     def step(model, x):
-        return backprop(functools.partial(through_all, model), x)
+        inside = nn.Sequential(*(layer.norm for layer in model.layers))
+        return backprop(lambda x: inside(through_all(model, x)), x)
 
     bundled, apart = (pair(deep(), transport=transport, units=units) for units in (None, Layer))
     assert bytes_moved(*bundled, rank, world, step) <= 1.1 * bytes_moved(*apart, rank, world, step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 
@@ -22,6 +23,7 @@ class Call:
         self.section = section
         self.unit = unit = section.unit
         self.values = dict(zip(bits(section.mask), _wrapped(section, values), strict=True))  # outside autograd
+        self.has = section.mask  # the parameters that are in `values`
         self.stream = unit.grid.gather_lane.current()  # on which they are ready
         self.pins: list[Section] = []  # what each running module, and each `gathered` block, uses of it
         self.stays = False  # whether it outlives its pass, as `Settings.stay_whole` asks
@@ -42,6 +44,12 @@ class Call:
     def awaited(self) -> bool:
         """Whether it is a bundle, some of whose modules have yet to run."""
         return self.section.members > 1 and self.to_come > 0
+
+    def keep_only_pinned(self) -> None:
+        """The shards of a bundle's other modules may be about to change."""
+        self.has = functools.reduce(operator.or_, (section.mask for section in self.pins), 0)
+        self.values = {index: self.values[index] for index in bits(self.has)}
+        self._versions = list(map(_torch.version, self.values.values()))
 
     def untrack(self) -> None:
         self.weights: dict[int, Tensor] = {}
@@ -73,12 +81,12 @@ class Call:
         versions = list(map(_torch.version, self.values.values()))
         if versions == self._versions or self.writable:
             return
-        written = next(itertools.compress(self.section.slots, map(operator.ne, versions, self._versions)))
+        written = next(itertools.compress(self.values, map(operator.ne, versions, self._versions)))
         self._versions = versions
         self.shard_versions = []  # so that it is not used again
         if self.unit.mapping:
             self.unit.mapping.discard_stray_writes()
-        refuse_write(written.name)
+        refuse_write(self.unit.slots[written].name)
 
 
 def _wrapped(section: Section, values: list[Tensor]) -> list[Tensor]:

@@ -228,8 +228,11 @@ class _Frame:
     @_torch.never_compiled
     def open(self) -> None:
         site = self.site
-        if self.outermost and site.unit is not None:  # the pass ends before any other module that shares it can run
-            passes.apart.add(site.unit.uid)
+        if site.region is None or site.region.changes != Parameters.changes:
+            site.region = Region.below(self.module)
+        self._region = site.region
+        if self.outermost:  # the pass ends before any neighbour in a bundle can run
+            passes.apart.update(unit.uid for unit in self._region.units)
         # A rank whose pass needs nothing still has to serve the others. Inside `gathered`, one may compute alone.
         if self.outermost and self.computes and not passes.blocks:
             passes.gate(gate_of_mesh(site.grid.mesh), site.settings.divergent)
@@ -276,9 +279,6 @@ class _Forward(_Frame):
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         site = self.site
         self.open()
-        if site.region is None or site.region.changes != Parameters.changes:
-            site.region = Region.below(self.module)
-        self._region = site.region
         weights = {}
         for section, used in self._region.masks.items():
             call = passes.call(section)

@@ -130,6 +130,8 @@ class Passes:
             self._backward_failed(self._backward)
         self.let_go()
         self._end(keep=False)
+        for call in self.held.values():
+            call.keep_only_pinned()
         for gate in all_gates():
             gate.recover()
 
@@ -289,7 +291,9 @@ class Passes:
         whole = section.unit.whole
         if section is whole or section in self.held:
             return section
-        return whole if whole in self.held or not (whole.unit.uid in self.apart or whole.without_values()) else section
+        if whole in self.held:
+            return whole if self.held[whole].has & section.mask else section
+        return section if whole.unit.uid in self.apart or whole.without_values() else whole
 
     def _call(self, section: Section) -> Call:
         backward = _torch.in_backward()
@@ -319,7 +323,7 @@ class Passes:
         unit = call.unit
         if used & ~call.covered or (not call.pins and call.mask & used != unit.trainable(used)):
             # Reentrant checkpointing runs a backward for each module of a bundle, which is to reduce its own part.
-            among = used if call.section.members > 1 and _torch.in_backward() else call.section.mask
+            among = used if call.section.members > 1 and _torch.in_backward() else call.has
             with _torch.outside_user_modes():
                 self._priority = call.track(among & ~call.covered if call.pins else among, self._reduce, self._priority)
         return call.weights
