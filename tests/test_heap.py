@@ -30,6 +30,31 @@ def test_holes_go_back_to_the_system_only_when_they_would_raise_the_peak():
     assert at_a_peak > 150 and below_it < 1
 
 
+def spared(rank, world):
+    """A heap with 240 MiB of large holes is 120 MiB over the most that it has needed."""
+    heap.LOOK_EVERY, keeper = 0, heap.Heap()
+    keeper.keep_tight()
+    start = heap._private_bytes()
+    live = torch.ones(200 * MIB, dtype=torch.uint8)
+    keeper.keep_tight()
+    del live
+    tensors = [torch.full((8 * MIB,), index, dtype=torch.uint8) for index in range(40)]
+    tensors = tensors[3::4]
+    keeper.keep_tight()
+    trimmed = heap._private_bytes()
+    more = [torch.ones(4 * MIB, dtype=torch.uint8) for _ in range(20)]
+    grown = heap._private_bytes() - trimmed
+    intact = all(tensor.eq(3 + 4 * index).all() for index, tensor in enumerate(tensors))
+    del more
+    return (trimmed - start) // MIB, grown // MIB, intact
+
+
+def test_a_trim_stops_near_the_peak_and_spares_the_holes_that_are_filled_next():
+    ((resident, grown, intact),) = run(spared, world=1, group=False)
+    assert 225 < resident < 250  # half the slack over the peak, where a whole trim would leave 80
+    assert grown < 20 and intact
+
+
 def test_a_heap_that_the_user_has_tuned_is_left_alone(monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(1 << 40))
     assert max(run(given_back, world=1, group=False)[0]) < 1
