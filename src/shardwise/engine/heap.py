@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 SLACK = 0.05  # the share by which the process may exceed the most that it has needed
-LEAST_SLACK = 80 << 20  # bytes
+LEAST_SLACK = 64 << 20  # bytes
 LOOK_EVERY = 0.01  # seconds
 BLOCK = 2 << 20  # bytes; a smaller hole is never spared
 _POPULATE_WRITE = 23  # Linux before 5.14 refuses it, which does no harm
@@ -49,20 +49,26 @@ def _libc() -> ctypes.CDLL:
     libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
     libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
     return libc
 
 
-def _advise(start: int, nbytes: int, advice: int) -> None:
-    """Of the pages that lie wholly in this range."""
-    first, end = -(-start // mmap.PAGESIZE), (start + nbytes) // mmap.PAGESIZE
-    if first < end:
-        _libc().madvise(first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE, advice)
+def _pages(start: int, nbytes: int) -> tuple[int, int]:
+    """The start and the length of the pages that lie wholly in this range."""
+    skipped = -start % mmap.PAGESIZE
+    return start + skipped, max(0, nbytes - skipped) & -mmap.PAGESIZE
+
+
+def _resident_bytes(start: int, nbytes: int) -> int:
+    flags = ctypes.create_string_buffer(nbytes // mmap.PAGESIZE)
+    _libc().mincore(start, nbytes, flags)
+    return flags.raw.count(1) * mmap.PAGESIZE
 
 
 def fault_in(tensor: Tensor) -> None:
     """Map a new buffer's pages in one call, which costs about half as much as a fault for each."""
     if _malloc_trim():
-        _advise(tensor.data_ptr(), tensor.nbytes, _POPULATE_WRITE)
+        _libc().madvise(*_pages(tensor.data_ptr(), tensor.nbytes), _POPULATE_WRITE)
 
 
 def _private_bytes() -> int:
@@ -83,15 +89,15 @@ def _free_bytes() -> int:
 
 
 @contextlib.contextmanager
-def _large_holes() -> Iterator[list[int]]:
-    """Allocate them, in blocks, which keeps a trim off them. They come in the order in which glibc would use them."""
+def _large_holes() -> Iterator[list[tuple[int, int]]]:
+    """Allocate them, which keeps a trim off them. Gives their pages, in the order in which glibc would use them."""
     blocks: list[int] = []
     try:
         for _ in range(_free_bytes() // BLOCK):
             if not (block := _libc().malloc(BLOCK)):
                 break
             blocks.append(block)
-        yield blocks
+        yield [_pages(block, BLOCK) for block in blocks]
     finally:
         for block in reversed(blocks):  # of equal holes, glibc takes the one that was freed last
             _libc().free(block)
@@ -99,7 +105,7 @@ def _large_holes() -> Iterator[list[int]]:
 
 class Heap:
     def __init__(self) -> None:
-        self._needed = 0  # the most that was left with every hole given back
+        self._needed = 0  # the most that was resident at a trim, holes apart
         self._looked = 0.0
 
     def keep_tight(self) -> None:
@@ -107,17 +113,20 @@ class Heap:
         if now - self._looked < LOOK_EVERY or not (trim := _malloc_trim()):
             return
         self._looked = now
-        slack = max(LEAST_SLACK, SLACK * self._needed)
-        if _private_bytes() <= self._needed + slack:
+        if _private_bytes() <= self._needed + self._slack:
             return
-        with _large_holes() as blocks:
+        with _large_holes() as holes:
             trim(0)
-            for block in reversed(blocks):
-                if _private_bytes() <= self._needed + slack / 2:
-                    return
-                _advise(block, BLOCK, mmap.MADV_DONTNEED)
-        if (left := _private_bytes()) > self._needed + slack / 2:
-            self._needed = left
+            sizes = [_resident_bytes(*hole) for hole in holes]
+            resident = _private_bytes()
+            self._needed = max(self._needed, resident - sum(sizes))
+            while holes and resident > self._needed + self._slack / 2:
+                _libc().madvise(*holes.pop(), mmap.MADV_DONTNEED)
+                resident -= sizes.pop()
+
+    @property
+    def _slack(self) -> float:
+        return max(LEAST_SLACK, SLACK * self._needed)
 
 
 heap = Heap()
