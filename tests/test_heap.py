@@ -55,6 +55,38 @@ def test_a_trim_stops_near_the_peak_and_spares_the_holes_that_are_filled_next():
     assert grown < 20 and intact
 
 
+def claimed(rank, world):
+    """MiB claimed of a heap with 180 MiB of small holes and 48 of large ones, beyond what it had at the start."""
+    heap._malloc_trim()
+    with heap._large_holes() as before:
+        pass
+    small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(3200)]
+    large = [torch.ones(8 * MIB, dtype=torch.uint8) for _ in range(8)]
+    small, large = small[9::10], large[3::4]
+    with heap._large_holes() as holes:
+        return (len(holes) - len(before)) * heap.BLOCK // MIB
+
+
+def test_looking_for_large_holes_does_not_grow_the_heap():
+    assert 30 < run(claimed, world=1, group=False)[0] <= 48
+
+
+def trims_at_rest(rank, world):
+    trim, trims = heap._malloc_trim(), []
+    tensors = [torch.empty(8 * MIB, dtype=torch.uint8) for _ in range(40)]  # never touched, so never resident
+    tensors = tensors[3::4]
+    heap._malloc_trim = lambda: lambda pad: trims.append(trim(pad))
+    heap._resident_bytes = lambda start, nbytes: nbytes
+    heap.LOOK_EVERY, keeper = 0, heap.Heap()
+    for _ in range(5):
+        keeper.keep_tight()
+    return len(trims)
+
+
+def test_a_kernel_that_calls_every_page_resident_does_not_cause_endless_trimming():
+    assert run(trims_at_rest, world=1, group=False) == [1]
+
+
 def test_a_heap_that_the_user_has_tuned_is_left_alone(monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(1 << 40))
     assert max(run(given_back, world=1, group=False)[0]) < 1

@@ -50,6 +50,9 @@ def _libc() -> ctypes.CDLL:
     libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+    if hasattr(libc, "mallinfo2"):
+        libc.mallinfo2.restype = _Totals
     return libc
 
 
@@ -61,8 +64,7 @@ def _pages(start: int, nbytes: int) -> tuple[int, int]:
 
 def _resident_bytes(start: int, nbytes: int) -> int:
     flags = ctypes.create_string_buffer(nbytes // mmap.PAGESIZE)
-    _libc().mincore(start, nbytes, flags)
-    return flags.raw.count(1) * mmap.PAGESIZE
+    return nbytes if _libc().mincore(start, nbytes, flags) else flags.raw.count(1) * mmap.PAGESIZE
 
 
 def fault_in(tensor: Tensor) -> None:
@@ -80,27 +82,23 @@ def _private_bytes() -> int:
     return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
-def _free_bytes() -> int:
-    totals = getattr(_libc(), "mallinfo2", None)
-    if totals is None:  # before glibc 2.33, where no hole is spared then
-        return 0
-    totals.restype = _Totals
-    return int(totals().free_bytes)
-
-
 @contextlib.contextmanager
 def _large_holes() -> Iterator[list[tuple[int, int]]]:
     """Allocate them, which keeps a trim off them. Gives their pages, in the order in which glibc would use them."""
+    libc = _libc()
+    totals = libc.mallinfo2() if hasattr(libc, "mallinfo2") else _Totals()  # before glibc 2.33, no hole is spared
+    top = libc.sbrk(0) - totals.top_bytes
     blocks: list[int] = []
     try:
-        for _ in range(_free_bytes() // BLOCK):
-            if not (block := _libc().malloc(BLOCK)):
+        while len(blocks) < totals.free_bytes // BLOCK and (block := libc.malloc(BLOCK)):
+            if block >= top:  # new memory, where even a block's header can cost a huge page
+                libc.free(block)
                 break
             blocks.append(block)
         yield [_pages(block, BLOCK) for block in blocks]
     finally:
         for block in reversed(blocks):  # of equal holes, glibc takes the one that was freed last
-            _libc().free(block)
+            libc.free(block)
 
 
 class Heap:
@@ -120,13 +118,15 @@ class Heap:
             sizes = [_resident_bytes(*hole) for hole in holes]
             resident = _private_bytes()
             self._needed = max(self._needed, resident - sum(sizes))
-            while holes and resident > self._needed + self._slack / 2:
+            while holes and resident > self._needed + self._slack // 2:
                 _libc().madvise(*holes.pop(), mmap.MADV_DONTNEED)
                 resident -= sizes.pop()
+        # An emulated kernel may call every page resident. The next trim must still be some way off.
+        self._needed = max(self._needed, _private_bytes() - self._slack // 2)
 
     @property
-    def _slack(self) -> float:
-        return max(LEAST_SLACK, SLACK * self._needed)
+    def _slack(self) -> int:
+        return max(LEAST_SLACK, int(SLACK * self._needed))
 
 
 heap = Heap()
