@@ -108,6 +108,8 @@ class DeepSpeedJob(Job):
         os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed
 
+        # It would warn of torch's older names in every collective, and bury the results.
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
         # Its defaults would keep a model of this size whole. These let it hold about two blocks, as the others do.
         block = sum(param.numel() for param in blocks_of(model)[0].parameters())
         zero = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_max_live_parameters": max(2 * block, 20_000_000)}
