@@ -1,9 +1,11 @@
 import platform
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from harness import run
+from shardwise import libc
 from shardwise.engine import heap
 
 MIB = 1 << 20
@@ -19,9 +21,9 @@ def given_back(rank, world):
         del live
         small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(3200)]  # too small for mappings of their own
         small = small[9::10]
-        before = heap._private_bytes()
+        before = libc.private_bytes()
         keeper.keep_tight()
-        results.append((before - heap._private_bytes()) // MIB)
+        results.append((before - libc.private_bytes()) // MIB)
     return results
 
 
@@ -30,20 +32,26 @@ def test_holes_go_back_to_the_system_only_when_they_would_raise_the_peak():
     assert at_a_peak > 150 and below_it < 1
 
 
-def spared(rank, world):
+def spared(rank, world, where="main thread"):
     """A heap with 240 MiB of large holes is 120 MiB over the most that it has needed."""
+    if where == "old glibc":
+        libc._totals = libc._Mallinfo2
     heap.LOOK_EVERY, keeper = 0, heap.Heap()
     keeper.keep_tight()
-    start = heap._private_bytes()
+    start = libc.private_bytes()
     live = torch.ones(200 * MIB, dtype=torch.uint8)
     keeper.keep_tight()
     del live
     tensors = [torch.full((8 * MIB,), index, dtype=torch.uint8) for index in range(40)]
     tensors = tensors[3::4]
-    keeper.keep_tight()
-    trimmed = heap._private_bytes()
+    if where == "other thread":
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(keeper.keep_tight).result()
+    else:
+        keeper.keep_tight()
+    trimmed = libc.private_bytes()
     more = [torch.ones(4 * MIB, dtype=torch.uint8) for _ in range(20)]
-    grown = heap._private_bytes() - trimmed
+    grown = libc.private_bytes() - trimmed
     intact = all(tensor.eq(3 + 4 * index).all() for index, tensor in enumerate(tensors))
     del more
     return (trimmed - start) // MIB, grown // MIB, intact
@@ -55,15 +63,21 @@ def test_a_trim_stops_near_the_peak_and_spares_the_holes_that_are_filled_next():
     assert grown < 20 and intact
 
 
+@pytest.mark.parametrize("where", ["old glibc", "other thread"])
+def test_where_no_hole_can_be_found_a_trim_gives_them_all_back(where):
+    ((resident, _, intact),) = run(spared, where, world=1, group=False)
+    assert 75 < resident < 100 and intact
+
+
 def claimed(rank, world):
     """MiB claimed of a heap with 180 MiB of small holes and 48 of large ones, beyond what it had at the start."""
-    heap._malloc_trim()
-    with heap._large_holes() as before:
+    libc.raise_trim_threshold()
+    with libc.holes(heap.BLOCK) as before:
         pass
     small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(3200)]
     large = [torch.ones(8 * MIB, dtype=torch.uint8) for _ in range(8)]
     small, large = small[9::10], large[3::4]
-    with heap._large_holes() as holes:
+    with libc.holes(heap.BLOCK) as holes:
         return (len(holes) - len(before)) * heap.BLOCK // MIB
 
 
@@ -72,11 +86,12 @@ def test_looking_for_large_holes_does_not_grow_the_heap():
 
 
 def trims_at_rest(rank, world):
-    trim, trims = heap._malloc_trim(), []
+    libc.raise_trim_threshold()
+    trim, trims = libc.trim, []
     tensors = [torch.empty(8 * MIB, dtype=torch.uint8) for _ in range(40)]  # never touched, so never resident
     tensors = tensors[3::4]
-    heap._malloc_trim = lambda: lambda pad: trims.append(trim(pad))
-    heap._resident_bytes = lambda start, nbytes: nbytes
+    libc.trim = lambda: trims.append(trim())
+    libc.Pages.resident_bytes = lambda pages: pages.nbytes
     heap.LOOK_EVERY, keeper = 0, heap.Heap()
     for _ in range(5):
         keeper.keep_tight()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.engine.heap import fault_in
+from shardwise.engine.heap import heap
 
 LARGE = 512 << 10  # bytes from which page faults cost more than the calls that avoid them
 
@@ -14,7 +14,7 @@ LARGE = 512 << 10  # bytes from which page faults cost more than the calls that 
 def fresh(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     buffer = torch.empty(shape, dtype=dtype, device=device)
     if _is_paged(buffer):
-        fault_in(buffer)
+        heap.fault_in(buffer)
     return buffer
 
 
@@ -36,7 +36,7 @@ class Spares:
         if not _is_paged(buffer):
             return buffer
         self.let_go()
-        fault_in(buffer)
+        heap.fault_in(buffer)
         self._buffers.append(buffer)
         return buffer.data
 

@@ -7,9 +7,7 @@ behind, is not limited by the size of `/dev/shm`, and goes when the last rank le
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import io
-import mmap
 import os
 import select
 import sys
@@ -21,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise import _torch
+from shardwise import _torch, libc
 from shardwise.transport.c10d import PointToPoint, Wait, suits_alpha
 from shardwise.transport.links import host_identity
 from shardwise.transport.team import Team
@@ -53,8 +51,7 @@ class Mapping:
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape).data
 
     def discard_stray_writes(self) -> None:
-        start, length = ctypes.c_void_p(self._guarded.data_ptr()), ctypes.c_size_t(self._guarded.nbytes())
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
+        libc.Pages(self._guarded.data_ptr(), self._guarded.nbytes()).discard()
 
 
 class _Mailbox:
