@@ -90,4 +90,9 @@ def bits(mask: int) -> tuple[int, ...]:
 
 
 def mask_of(indexes: Iterable[int]) -> int:
-    return sum(map((1).__lshift__, indexes))
+    return _mask_of(tuple(indexes))
+
+
+@lru_cache(maxsize=256)
+def _mask_of(indexes: tuple[int, ...]) -> int:
+    return sum(1 << index for index in indexes)

@@ -130,8 +130,8 @@ class PointToPoint(Transport):
 
     def parts(self, source: Tensor, chunk: Tensor) -> Sequence[Tensor]:
         """Each rank's part of `source`. The last ones may be short or empty."""
-        parts = source.split(chunk.numel())
-        return (*parts, *[source[:0]] * (self.size - len(parts)))
+        each, length = chunk.numel(), source.numel()
+        return source.split_with_sizes([max(0, min(each, length - rank * each)) for rank in range(self.size)])
 
 
 def _done() -> None:
