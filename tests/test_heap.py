@@ -3,7 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
+import shardwise
 from harness import run
 from shardwise import libc
 from shardwise.engine import heap
@@ -100,6 +102,46 @@ def trims_at_rest(rank, world):
 
 def test_a_kernel_that_calls_every_page_resident_does_not_cause_endless_trimming():
     assert run(trims_at_rest, world=1, group=False) == [1]
+
+
+def trimmed_in_training(rank, world, tokens):
+    """How often the steps after the first trim, with 64 MiB of weights and 128 KiB of activations a token."""
+    trim, trims = libc.trim, []
+    libc.trim = lambda: trims.append(trim())
+    heap.LOOK_EVERY, heap.LEAST_SLACK, heap.SLACK = 0, 0, 0
+    layers = [nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(16)]
+    model = shardwise.shard(nn.Sequential(*layers), transport="c10d")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for step in range(3):
+        if step == 1:
+            trims.clear()
+        model(torch.randn(tokens, 1024)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return len(trims)
+
+
+def test_the_heap_is_trimmed_while_the_models_state_is_most_of_the_peak():
+    assert min(run(trimmed_in_training, 64)) > 0
+
+
+def test_the_heap_is_not_trimmed_where_activations_are_much_of_the_peak():
+    assert run(trimmed_in_training, 2048) == [0, 0]
+
+
+def mapped_ahead(rank, world):
+    heap.LOOK_EVERY, keeper, results = 0, heap.Heap(), []
+    for resident in (100 * MIB, 101 * MIB, 101 * MIB):
+        libc.private_bytes = lambda resident=resident: resident
+        keeper.keep_tight()
+        buffer = torch.empty(40 * MIB, dtype=torch.uint8)  # large enough for a mapping of its own
+        keeper.fault_in(buffer)
+        results.append(libc.Pages.within(buffer.data_ptr(), buffer.nbytes).resident_bytes() > 30 * MIB)
+    return results
+
+
+def test_a_buffer_is_mapped_ahead_only_while_the_process_grows_or_shrinks():
+    assert run(mapped_ahead, world=1, group=False) == [[True, True, False]]
 
 
 def test_a_heap_that_the_user_has_tuned_is_left_alone(monkeypatch):

@@ -63,6 +63,12 @@ def raise_trim_threshold() -> None:
     _library().free(_library().malloc(31 << 20))
 
 
+def allocated_bytes() -> int:
+    """Of all that `malloc` has handed out and not got back. Zero before glibc 2.33."""
+    totals = _totals()
+    return int(totals.uordblks + totals.hblkhd)
+
+
 @contextlib.contextmanager
 def holes(nbytes: int) -> Iterator[list[Pages]]:
     """Allocate the main heap's free blocks of this size, which keeps a trim off them.

@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from shardwise import _torch
 from shardwise.engine import gradients
+from shardwise.engine.heap import heap
 from shardwise.engine.passes import gate_of_unit, passes
 from shardwise.engine.pieces import local
 from shardwise.engine.state import fit_loaded_state
@@ -102,3 +103,5 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not _torch.in_backward():
         for unit in {slot.unit for slot in stepped}:
             unit.show_changes()
+        if stepped:
+            heap.note_step()
