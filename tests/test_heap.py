@@ -1,4 +1,5 @@
 import platform
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,13 @@ from shardwise.engine import heap
 
 MIB = 1 << 20
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+
+
+def version(text):
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+needs_totals = pytest.mark.skipif(version(platform.libc_ver()[1]) < (2, 33), reason="mallinfo2 came with glibc 2.33")
 
 
 def given_back(rank, world):
@@ -59,6 +67,7 @@ def spared(rank, world, where="main thread"):
     return (trimmed - start) // MIB, grown // MIB, intact
 
 
+@needs_totals
 def test_a_trim_stops_near_the_peak_and_spares_the_holes_that_are_filled_next():
     ((resident, grown, intact),) = run(spared, world=1, group=False)
     assert 225 < resident < 250  # half the slack over the peak, where a whole trim would leave 80
@@ -83,6 +92,7 @@ def claimed(rank, world):
         return (len(holes) - len(before)) * heap.BLOCK // MIB
 
 
+@needs_totals
 def test_looking_for_large_holes_does_not_grow_the_heap():
     assert 30 < run(claimed, world=1, group=False)[0] <= 48
 
@@ -104,29 +114,49 @@ def test_a_kernel_that_calls_every_page_resident_does_not_cause_endless_trimming
     assert run(trims_at_rest, world=1, group=False) == [1]
 
 
-def trimmed_in_training(rank, world, tokens):
-    """How often the steps after the first trim, with 64 MiB of weights and 128 KiB of activations a token."""
-    trim, trims = libc.trim, []
-    libc.trim = lambda: trims.append(trim())
-    heap.LOOK_EVERY, heap.LEAST_SLACK, heap.SLACK = 0, 0, 0
+def slack_in_training(rank, world):
+    """The slack's share after each step, with 64 MiB of weights and 128 KiB of activations a token."""
+    heap.LOOK_EVERY, heap.LEAST_SLACK, shares = 0, 0, []
     layers = [nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(16)]
     model = shardwise.shard(nn.Sequential(*layers), transport="c10d")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for step in range(3):
-        if step == 1:
-            trims.clear()
+    for tokens in (64, 64, 2048):
         model(torch.randn(tokens, 1024)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    return len(trims)
+        shares.append(round(heap.heap._slack / heap.heap._needed, 2))
+    return shares
 
 
-def test_the_heap_is_trimmed_while_the_models_state_is_most_of_the_peak():
-    assert min(run(trimmed_in_training, 64)) > 0
+@needs_totals
+def test_the_slack_is_wide_only_once_activations_are_much_of_a_step():
+    assert run(slack_in_training) == [[heap.SLACK, heap.SLACK, heap.WIDE_SLACK]] * 2
 
 
-def test_the_heap_is_not_trimmed_where_activations_are_much_of_the_peak():
-    assert run(trimmed_in_training, 2048) == [0, 0]
+def after_large_activations(rank, world):
+    """MiB given back of 540 MiB of holes, which the wide slack allows. Then of 900, and of 540 in the next step."""
+    heap.LOOK_EVERY, keeper, results = 0, heap.Heap(), []
+    state = torch.ones(400 * MIB, dtype=torch.uint8)
+    activations = torch.ones(400 * MIB, dtype=torch.uint8)
+    keeper.keep_tight()
+    del activations
+    keeper.end_step()
+    for count in (9600, 16000, 9600):
+        small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(count)]
+        small = small[9::10]
+        before = libc.private_bytes()
+        keeper.keep_tight()
+        results.append((before - libc.private_bytes()) // MIB)
+        keeper.end_step()
+        del small
+    del state
+    return results
+
+
+@needs_totals
+def test_the_wide_slack_is_a_limit_too_and_ends_with_the_large_activations():
+    ((within_it, beyond_it, afterwards),) = run(after_large_activations, world=1, group=False)
+    assert within_it < 1 and beyond_it > 700 and afterwards > 400
 
 
 def mapped_ahead(rank, world):
@@ -140,6 +170,7 @@ def mapped_ahead(rank, world):
     return results
 
 
+@pytest.mark.skipif(version(platform.release()) < (5, 14), reason="MADV_POPULATE_WRITE came with Linux 5.14")
 def test_a_buffer_is_mapped_ahead_only_while_the_process_grows_or_shrinks():
     assert run(mapped_ahead, world=1, group=False) == [[True, True, False]]
 

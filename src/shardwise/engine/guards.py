@@ -104,4 +104,4 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for unit in {slot.unit for slot in stepped}:
             unit.show_changes()
         if stepped:
-            heap.note_step()
+            heap.end_step()

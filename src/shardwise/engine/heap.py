@@ -1,9 +1,8 @@
-"""When a CPU rank gives the C heap's holes back to the system.
+"""Deciding when a CPU rank gives the C heap's holes back to the system.
 
 glibc fits new tensors badly into the holes that old ones leave, so a rank would keep about a fifth more memory than
 it ever uses. Trimming costs page faults afterwards, so it is done only when the process is about to set a new peak,
-and spares the holes that will be filled next. Activations fill the holes anew in every pass, so where they are a large
-part of the peak, it is not done at all. Whoever has tuned glibc's own trimming has made that choice already.
+and spares the holes that will be filled next. Whoever has tuned glibc's own trimming has made that choice already.
 """
 
 from __future__ import annotations
@@ -17,8 +16,9 @@ from torch import Tensor
 from shardwise import libc
 
 SLACK = 0.05  # the share by which the process may exceed the most that it has needed
+WIDE_SLACK = 0.4  # the same where activations are large: they fill the holes again in every pass
+TRANSIENT = 0.25  # they count as large when this share of a step's allocations is gone by its end
 LEAST_SLACK = 64 << 20  # bytes
-PASSING = 0.25  # the share of the peak that may be gone by the optimizer's step, for trimming to go on
 LOOK_EVERY = 0.01  # seconds
 BLOCK = 2 << 20  # bytes; a smaller hole is never spared
 
@@ -26,8 +26,8 @@ BLOCK = 2 << 20  # bytes; a smaller hole is never spared
 class Heap:
     def __init__(self) -> None:
         self._needed = 0  # the most that was resident at a trim, holes apart
-        self._peak = 0  # the most that was allocated at a trim,
-        self._lasting = 0  # and after an optimizer's step
+        self._allocated = 0  # the most that malloc had handed out at a trim of this step
+        self._large_activations = False
         self._looked = 0.0
         self._resident = 0  # at that look
         self._steady = False  # whether it was the same at the one before
@@ -38,13 +38,14 @@ class Heap:
             return
         resident = libc.private_bytes()
         self._looked, self._resident, self._steady = now, resident, resident == self._resident
-        if resident > self._needed + self._slack and not 0 < self._lasting < (1 - PASSING) * self._peak:
+        if resident > self._needed + self._slack:
             self._trim()
 
-    def note_step(self) -> None:
+    def end_step(self) -> None:
         """An optimizer has just stepped, so little is allocated but the model's state."""
-        if self._peak and not self._steady:  # adding it up takes a millisecond
-            self._lasting = max(self._lasting, libc.allocated_bytes())
+        if self._allocated:
+            self._large_activations = libc.allocated_bytes() < (1 - TRANSIENT) * self._allocated
+            self._allocated = 0
 
     def fault_in(self, tensor: Tensor) -> None:
         """Map a new buffer's pages, unless the process is getting by on those that it has."""
@@ -52,7 +53,7 @@ class Heap:
             libc.Pages.within(tensor.data_ptr(), tensor.nbytes).populate()
 
     def _trim(self) -> None:
-        self._peak = max(self._peak, libc.allocated_bytes())
+        self._allocated = max(self._allocated, libc.allocated_bytes())
         with libc.holes(BLOCK) as holes:
             libc.trim()
             sizes = [hole.resident_bytes() for hole in holes]
@@ -66,7 +67,7 @@ class Heap:
 
     @property
     def _slack(self) -> int:
-        return max(LEAST_SLACK, int(SLACK * self._needed))
+        return max(LEAST_SLACK, int((WIDE_SLACK if self._large_activations else SLACK) * self._needed))
 
     @functools.cached_property
     def _ours(self) -> bool:
