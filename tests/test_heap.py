@@ -45,7 +45,7 @@ def test_holes_go_back_to_the_system_only_when_they_would_raise_the_peak():
 def spared(rank, world, where="main thread"):
     """A heap with 240 MiB of large holes is 120 MiB over the most that it has needed."""
     if where == "old glibc":
-        libc._totals = libc._Mallinfo2
+        libc.usage = libc.Usage
     heap.LOOK_EVERY, keeper = 0, heap.Heap()
     keeper.keep_tight()
     start = libc.private_bytes()
@@ -83,12 +83,12 @@ def test_where_no_hole_can_be_found_a_trim_gives_them_all_back(where):
 def claimed(rank, world):
     """MiB claimed of a heap with 180 MiB of small holes and 48 of large ones, beyond what it had at the start."""
     libc.raise_trim_threshold()
-    with libc.holes(heap.BLOCK) as before:
+    with libc.holes(heap.BLOCK, libc.usage()) as before:
         pass
     small = [torch.ones(MIB // 16, dtype=torch.uint8) for _ in range(3200)]
     large = [torch.ones(8 * MIB, dtype=torch.uint8) for _ in range(8)]
     small, large = small[9::10], large[3::4]
-    with libc.holes(heap.BLOCK) as holes:
+    with libc.holes(heap.BLOCK, libc.usage()) as holes:
         return (len(holes) - len(before)) * heap.BLOCK // MIB
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise import _torch
+from shardwise import _torch, libc
 from shardwise.errors import ShardingError
 
 CPU = torch.device("cpu")
@@ -196,11 +196,6 @@ def memory_gauge(device: torch.device) -> tuple[str, Callable[[], int]]:
     module = torch.get_device_module(device.type)
     if hasattr(module, "memory_allocated"):
         return "tensors on the device", lambda: int(module.memory_allocated(device))
-    if os.path.exists("/proc/self/statm"):
-        return "resident memory of the process", _resident_bytes
+    if libc.can_measure():
+        return "resident memory of the process", libc.resident_bytes
     return "not available on this system", lambda: 0
-
-
-def _resident_bytes() -> int:
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(128).split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _POPULATE_WRITE = 23  # Linux before 5.14 refuses it, which does no harm
+_STATM = "/proc/self/statm"
+_MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
 class Pages(NamedTuple):
@@ -37,17 +39,29 @@ class Pages(NamedTuple):
         _library().madvise(*self, mmap.MADV_DONTNEED)
 
 
+class Usage(NamedTuple):
+    """Of glibc's heaps. All zero before glibc 2.33."""
+
+    allocated: int = 0  # bytes that `malloc` has handed out and not got back
+    free: int = 0
+    top: int = 0  # the address from which the main heap is unused
+
+
+def can_measure() -> bool:
+    return os.path.exists(_STATM)
+
+
+def resident_bytes() -> int:
+    return _resident_and_shared()[0]
+
+
 def private_bytes() -> int:
-    file = os.open("/proc/self/statm", os.O_RDONLY)
-    try:
-        _, resident, shared, *_ = os.read(file, 128).split()
-    finally:
-        os.close(file)
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
+    resident, shared = _resident_and_shared()
+    return resident - shared
 
 
 def can_trim() -> bool:
-    return sys.platform == "linux" and os.path.exists("/proc/self/statm") and hasattr(_library(), "malloc_trim")
+    return sys.platform == "linux" and can_measure() and hasattr(_library(), "malloc_trim")
 
 
 def trim() -> None:
@@ -63,25 +77,27 @@ def raise_trim_threshold() -> None:
     _library().free(_library().malloc(31 << 20))
 
 
-def allocated_bytes() -> int:
-    """Of all that `malloc` has handed out and not got back. Zero before glibc 2.33."""
-    totals = _totals()
-    return int(totals.uordblks + totals.hblkhd)
+def usage() -> Usage:
+    """This visits every free block, which on a fragmented heap takes tens of milliseconds."""
+    library = _library()
+    if not hasattr(library, "mallinfo2"):
+        return Usage()
+    info = library.mallinfo2()
+    return Usage(info.uordblks + info.hblkhd, info.fordblks, library.sbrk(0) - info.keepcost)
 
 
 @contextlib.contextmanager
-def holes(nbytes: int) -> Iterator[list[Pages]]:
+def holes(nbytes: int, now: Usage) -> Iterator[list[Pages]]:
     """Allocate the main heap's free blocks of this size, which keeps a trim off them.
 
     Gives their pages, in the order in which glibc would use them. It finds none before glibc 2.33, or on a thread
     that has a heap of its own.
     """
-    library, totals = _library(), _totals()
-    top = library.sbrk(0) - totals.keepcost
+    library = _library()
     blocks: list[int] = []
     try:
-        while len(blocks) < totals.fordblks // nbytes and (block := library.malloc(nbytes)):
-            if block >= top:  # new memory, where even a block's header can cost a huge page
+        while len(blocks) < now.free // nbytes and (block := library.malloc(nbytes)):
+            if block >= now.top:  # new memory, where even a block's header can cost a huge page
                 library.free(block)
                 break
             blocks.append(block)
@@ -91,16 +107,17 @@ def holes(nbytes: int) -> Iterator[list[Pages]]:
             library.free(block)
 
 
+def _resident_and_shared() -> tuple[int, int]:
+    file = os.open(_STATM, os.O_RDONLY)
+    try:
+        _, resident, shared, *_ = os.read(file, 128).split()
+    finally:
+        os.close(file)
+    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
+
+
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for line in ("arena ordblks smblks hblks hblkhd", "usmblks fsmblks uordblks fordblks keepcost")
-        for name in line.split()
-    )
-
-
-def _totals() -> _Mallinfo2:
-    return _library().mallinfo2() if hasattr(_library(), "mallinfo2") else _Mallinfo2()
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO.split())
 
 
 @functools.cache

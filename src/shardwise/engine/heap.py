@@ -44,7 +44,7 @@ class Heap:
     def end_step(self) -> None:
         """An optimizer has just stepped, so little is allocated but the model's state."""
         if self._allocated:
-            self._large_activations = libc.allocated_bytes() < (1 - TRANSIENT) * self._allocated
+            self._large_activations = libc.usage().allocated < (1 - TRANSIENT) * self._allocated
             self._allocated = 0
 
     def fault_in(self, tensor: Tensor) -> None:
@@ -53,8 +53,9 @@ class Heap:
             libc.Pages.within(tensor.data_ptr(), tensor.nbytes).populate()
 
     def _trim(self) -> None:
-        self._allocated = max(self._allocated, libc.allocated_bytes())
-        with libc.holes(BLOCK) as holes:
+        usage = libc.usage()
+        self._allocated = max(self._allocated, usage.allocated)
+        with libc.holes(BLOCK, usage) as holes:
             libc.trim()
             sizes = [hole.resident_bytes() for hole in holes]
             resident = libc.private_bytes()
