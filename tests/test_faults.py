@@ -15,6 +15,7 @@ import shardwise
 from harness import outcomes, run
 from parity import TRANSPORTS, Checks, Layer, Stack, assert_same, backprop, batch, pair, sgd, train_both, weights
 from shardwise import RankError, ShardingError
+from shardwise.engine.registry import close_gates, gate_for
 
 check = Checks(world=3)
 both_transports = pytest.mark.parametrize("transport", TRANSPORTS)
@@ -186,7 +187,7 @@ def train_until_rank_two_ends(rank, world, transport, where):
     model = warmed_up(rank, transport)
     kill = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     if rank == 2 and where == "exit":
-        shardwise.engine.registry.close_gates()  # as the interpreter does when it exits
+        close_gates()  # as the interpreter does when it exits
         os._exit(0)
     elif rank == 2 and where == "forward":
         if os.fork() == 0:  # a data loader's worker, which lives on
@@ -229,6 +230,38 @@ def test_at_the_timeout_every_rank_raises_and_names_the_missing_one(transport):
     for result in outcomes(wait_for_a_slow_rank, transport, 8, world=3, timeout=6):
         assert isinstance(result.error, RankError), result.report
         assert "Timed out after 6 s" in str(result.error) and "waiting for rank 1," in str(result.error)
+
+
+def last_step_of_a_slow_rank(rank, world, transport, killed):
+    """Rank 1 comes to its optimizer's step when the others are gone."""
+    plain, model = pair(transport=transport)
+    torch.stack([plain(batch(one)).square().mean() for one in range(world)]).mean().backward()
+    sgd(plain).step()
+    backprop(model, batch(rank))
+    dist.barrier()
+    if rank != 1:
+        if killed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        close_gates()  # as the interpreter does when it exits
+        os._exit(0)
+    assert gate_for(model.parameters()).team.watch._decided.wait(20)
+    sgd(model).step()
+    rows = {name: param.chunk(world)[rank] for name, param in weights(plain).items()}
+    assert_same({name: value.to_local() for name, value in model.state_dict().items()}, rows)
+    with pytest.raises(RankError, match="has exited, and this rank still needs it"):
+        model(batch(rank))
+
+
+@both_transports
+def test_an_optimizer_step_needs_no_rank_that_has_finished(transport):
+    slow = outcomes(last_step_of_a_slow_rank, transport, False, world=3, seconds=40)[1]
+    assert slow.ok, slow.report
+
+
+def test_an_optimizer_step_is_refused_after_a_death():
+    """An aborted collective may have left anything in the gradients."""
+    slow = outcomes(last_step_of_a_slow_rank, "c10d", True, world=3, seconds=40)[1]
+    assert isinstance(slow.error, RankError) and "died" in str(slow.error), slow.report
 
 
 def come_late_or_never(rank, world, dies):

@@ -78,6 +78,7 @@ class Gate:
     def begin(self, activity: Activity, divergent: bool = False) -> None:
         """Nothing is sent until the first need, or the end."""
         self.recover()
+        self.team.watch.check()
         self._activity, self._refused = activity, False
         if activity.kind != CALL:
             for unit in self.units:
@@ -286,13 +287,13 @@ class Gate:
         return bool(self._abandoned or self._deferred)
 
     def recover(self) -> None:
-        """Finish an abandoned pass. Raises if the ranks are out of step, or one of them is gone."""
+        """Finish an abandoned pass. Raises if the ranks are out of step, or the job has failed."""
         if self.abandoned:
             self._settle()
             error, self._deferred = self._deferred, None
             if error:
                 raise error
-        self.team.watch.check()
+        self.team.watch.check_results()
 
     def _settle(self) -> None:
         with self._settling:

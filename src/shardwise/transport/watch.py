@@ -64,7 +64,13 @@ class Watch:
             self._thread.start()
 
     def check(self) -> None:
+        """Before work that needs the other ranks."""
         if self._verdict:
+            raise RankError(self._verdict[1])
+
+    def check_results(self) -> None:
+        """Before using what has arrived. An abort may have spoilt it, but a rank that has merely finished has not."""
+        if self._verdict and (self._verdict[0] == _FAULT or self._aborted):
             raise RankError(self._verdict[1])
 
     def waiting(self, what: str) -> _Waiting:
