@@ -154,7 +154,7 @@ def after_large_activations(rank, world):
 
 
 @needs_totals
-def test_the_wide_slack_is_a_limit_too_and_ends_with_the_large_activations():
+def test_the_wide_slack_is_a_limit_too_and_narrows_after_a_step_that_trims_with_small_activations():
     ((within_it, beyond_it, afterwards),) = run(after_large_activations, world=1, group=False)
     assert within_it < 1 and beyond_it > 700 and afterwards > 400
 

@@ -1,8 +1,9 @@
 """Deciding when a CPU rank gives the C heap's holes back to the system.
 
-glibc fits new tensors badly into the holes that old ones leave, so a rank would keep about a fifth more memory than
-it ever uses. Trimming costs page faults afterwards, so it is done only when the process is about to set a new peak,
-and spares the holes that will be filled next. Whoever has tuned glibc's own trimming has made that choice already.
+glibc fits new tensors badly into the holes that old ones leave, so a rank would keep a fifth more memory than it
+ever uses, or worse. Trimming costs page faults afterwards, so it is done only when the process is about to set a new
+peak, and spares the holes that will be filled next.
+Whoever has tuned glibc's own trimming has made that choice already.
 """
 
 from __future__ import annotations
