@@ -264,6 +264,50 @@ def test_an_optimizer_step_is_refused_after_a_death():
     assert isinstance(slow.error, RankError) and "died" in str(slow.error), slow.report
 
 
+def step_after_missing_a_rank(rank, world, transport, where):
+    """Rank 0's loop skips whatever fails, and so would step on a part of its gradients."""
+    model = warmed_up(rank, transport)
+    before = {name: param.to_local().clone() for name, param in model.named_parameters()}
+
+    def leave(*_):
+        close_gates()
+        os._exit(0)
+
+    if rank == 1 and where == "between passes":
+        leave()
+    elif rank == 1:
+        model.layers[0].expand.register_full_backward_hook(leave)
+    optimizer = sgd(model)
+    for call in (lambda: backprop(model, batch(rank)), optimizer.step, optimizer.step):
+        with pytest.raises(RankError, match="rank 1 has exited"):
+            call()
+    assert_same({name: param.to_local() for name, param in model.named_parameters()}, before)
+
+
+@both_transports
+@pytest.mark.parametrize("where", ["between passes", "in backward"])
+def test_no_step_follows_a_pass_that_missed_a_rank(transport, where):
+    left = outcomes(step_after_missing_a_rank, transport, where, world=2, seconds=40)[0]
+    assert left.ok, left.report
+
+
+def forked_rank(rank, store):
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
+    model = warmed_up(rank, "auto")
+    if rank == 0:
+        assert gate_for(model.parameters()).team.watch._decided.wait(20)
+    sgd(model).step()
+
+
+def fork_ranks(rank, world, store):
+    torch.multiprocessing.start_processes(forked_rank, (store,), nprocs=2, start_method="fork")
+
+
+def test_a_forked_rank_that_finishes_is_not_taken_for_dead(tmp_path):
+    (launcher,) = outcomes(fork_ranks, tmp_path / "store", world=1, group=False)
+    assert launcher.ok, launcher.report
+
+
 def come_late_or_never(rank, world, dies):
     dist.barrier()
     if rank == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import multiprocessing.util
 from collections.abc import Iterable
 
 import torch
@@ -24,6 +25,8 @@ def gate_of_ranks(ranks: tuple[int, ...], where: torch.device) -> Gate:
     _forget_destroyed_groups()
     if (ranks, where.type) not in _gates:
         _gates[ranks, where.type] = Gate(Team(ranks, device.claim(where)))
+        # A forked rank skips `atexit`, and without a goodbye the others would take it for dead.
+        multiprocessing.util.Finalize(None, close_gates, exitpriority=0)
     return _gates[ranks, where.type]
 
 

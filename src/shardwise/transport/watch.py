@@ -53,6 +53,7 @@ class Watch:
         self._decided = threading.Event()
         self._decided_at = 0.0
         self._aborted = self._closed = False
+        self._raised = False  # the verdict has stopped some work on this rank
         self._waiting: tuple[str, float] | None = None
         self._next_warning = (0.0, 0.0)  # for the wait that began at [0]
         self._heard: dict[Link, Waiters] = {link: {} for link in self._links}
@@ -66,12 +67,16 @@ class Watch:
     def check(self) -> None:
         """Before work that needs the other ranks."""
         if self._verdict:
-            raise RankError(self._verdict[1])
+            raise self._error(self._verdict[1])
 
     def check_results(self) -> None:
-        """Before using what has arrived. An abort may have spoilt it, but a rank that has merely finished has not."""
-        if self._verdict and (self._verdict[0] == _FAULT or self._aborted):
-            raise RankError(self._verdict[1])
+        """Before using what has arrived. A rank that has finished spoils none of it, unless it was still needed."""
+        if self._verdict and (self._verdict[0] == _FAULT or self._aborted or self._raised):
+            raise self._error(self._verdict[1])
+
+    def _error(self, reason: str) -> RankError:
+        self._raised = True
+        return RankError(reason)
 
     def waiting(self, what: str) -> _Waiting:
         """Put this around whatever blocks on other ranks: it is timed, and its failure is explained."""
@@ -213,7 +218,7 @@ class _Waiting:
         if _may_be_a_lost_peer(error):
             watch._decided.wait(GRACE)
         if watch._verdict and isinstance(error, Exception):
-            raise RankError(watch._verdict[1]) from error
+            raise watch._error(watch._verdict[1]) from error
 
 
 def _may_be_a_lost_peer(error: BaseException) -> bool:
