@@ -292,6 +292,7 @@ def test_no_step_follows_a_pass_that_missed_a_rank(transport, where):
 
 
 def forked_rank(rank, store):
+    torch.set_num_threads(1)  # a fork voids the thread pool, and autograd threads that race to rebuild it abort
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
     model = warmed_up(rank, "auto")
     if rank == 0:
