@@ -22,7 +22,7 @@ from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.sites import Region, Site, site_of
 from shardwise.engine.startup import grid_for, open_gate
 from shardwise.engine.status import JOIN, Activity
-from shardwise.engine.survey import Survey, agree
+from shardwise.engine.survey import Survey, agree, refuse_subclasses
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardingError
 from shardwise.transport.watch import Watch
@@ -101,6 +101,8 @@ def shard(
         forward_prefetch=forward_prefetch,
         backward_prefetch=backward_prefetch,
     )
+    ignored = _ignored(model, ignore)
+    refuse_subclasses(model, ignored)
     earlier = next(_roots(model), None)
     inherits = earlier and (mesh, transport, strategy, device, settings) == (None, "auto", "full", None, Settings())
     if earlier and inherits:
@@ -110,7 +112,7 @@ def shard(
     with gate.together("shard"):
         methods = _check_methods(model, methods)
         new_units = _new_units(model, units)
-        survey = Survey(model, new_units, _ignored(model, ignore), settings.precision, bundled=units is None)
+        survey = Survey(model, new_units, ignored, settings.precision, bundled=units is None)
         options = choices | vars(settings) | {"mesh": mesh and mesh.shape, "methods": methods}
         agree(gate, [*(f"{name}={value!r}" for name, value in options.items()), *survey.facts()])
         survey.check()

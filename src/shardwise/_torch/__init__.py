@@ -68,6 +68,7 @@ from shardwise._torch.tensors import (
     chunk_cat,
     copy_each,
     grouped_product,
+    has_own_operators,
     hollow,
     is_sole_owner,
     item_operator,

@@ -23,6 +23,11 @@ grouped_product = torch.ops.aten._grouped_mm.default
 version: Callable[[Tensor], int] = attrgetter("_version")  # how often a tensor has been changed in place
 
 
+def has_own_operators(tensor: Tensor) -> bool:
+    """Whether its class implements torch's operators itself, as a quantised weight's does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base

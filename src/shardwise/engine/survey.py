@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise import _torch
 from shardwise.engine.choose import bundle
 from shardwise.engine.gate import Gate
 from shardwise.engine.settings import Precision
@@ -25,6 +26,17 @@ replaced = WeakIdKeyDictionary()  # the parameters from before sharding that are
 def successor(param: Tensor) -> Slot | None:
     """The slot of a sharded parameter, or of the one that took this one's place."""
     return slot_of(param) or (replaced[param]() if param in replaced else None)
+
+
+def refuse_subclasses(model: nn.Module, ignored: Collection[Tensor]) -> None:
+    """The engine moves a weight's memory as it is, so it would drop what a subclass keeps beside it, such as scales."""
+    for name, param in model.named_parameters():
+        inner = _torch.local_of(param) if isinstance(param, DTensor) else param
+        if _torch.has_own_operators(inner) and not isinstance(inner, _torch.FakeTensor) and param not in ignored:
+            raise ShardingError(
+                f"{name} is a {type(inner).__name__}, a tensor subclass that shardwise cannot gather. Shard the model "
+                "with plain weights, or ignore this one, which leaves all of it on every rank."
+            )
 
 
 @dataclass

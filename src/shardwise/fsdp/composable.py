@@ -18,7 +18,7 @@ from shardwise.engine.entries import intercept
 from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.sites import site_of
 from shardwise.engine.startup import open_gate
-from shardwise.engine.survey import successor
+from shardwise.engine.survey import refuse_subclasses, successor
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import CPUOffloadPolicy, DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy, ours
 from shardwise.fsdp.bridge import Transport, shard_unit, site_at
@@ -66,6 +66,9 @@ def fully_shard(
         raise TypeError(f"fully_shard takes a module or a list of modules, not {module!r}.")
     policy = ours(mp_policy, MixedPrecisionPolicy, "mp_policy")
     offload = ours(offload_policy, OffloadPolicy, "offload_policy")
+    ignored = set(ignored_params or ())
+    for one in modules:
+        refuse_subclasses(one, ignored)
     split, spanning = True, None
     if dp_mesh_dims is not None:
         dims = ours(dp_mesh_dims, DataParallelMeshDims, "dp_mesh_dims")
@@ -85,7 +88,7 @@ def fully_shard(
         pin_memory=getattr(offload, "pin_memory", True),
         divergent=divergent,
     )
-    ignored, exempts = set(ignored_params or ()), functools.partial(_keeps_its_dtype, policy)
+    exempts = functools.partial(_keeps_its_dtype, policy)
     for one in modules:
         if shard_placement_fn is not None:
             _check_placements(one, shard_placement_fn, mesh, ignored)

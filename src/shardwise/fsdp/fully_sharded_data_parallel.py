@@ -23,6 +23,7 @@ from shardwise.engine.gathered import whole_parameters
 from shardwise.engine.pieces import box, local, placed_like
 from shardwise.engine.settings import Precision, Settings
 from shardwise.engine.startup import natural_device, open_gate
+from shardwise.engine.survey import refuse_subclasses
 from shardwise.engine.unit import slot_of
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import *  # noqa: F403 (scripts import these names from torch's module of this name)
@@ -121,6 +122,7 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         if isinstance(module, FullyShardedDataParallel):
             raise ShardingError("This module is already sharded. Wrap each module once.")
         ignored = listed_to_ignore(ignored_modules, ignored_states)
+        refuse_subclasses(module, _ignored(ignored)[1])
         arguments = _Arguments(**{f.name: given[f.name] for f in dataclasses.fields(_Arguments)})
         arguments = dataclasses.replace(arguments, ignored_states=ignored)
         if auto_wrap_policy is not None:
