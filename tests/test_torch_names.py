@@ -213,6 +213,16 @@ def test_a_fused_optimizer_gives_its_parameters_first_to_a_listed_operator(kind)
     assert operator._schema.arguments[0].name == "self"
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+def test_a_foreach_optimizer_calls_listed_operators(kind):
+    param = torch.zeros(3)
+    param.grad = torch.ones(3)
+    with Listen() as mode:
+        kind([param], foreach=True).step()
+    called = {operator for operator in mode.seen if "_foreach_" in str(operator)}
+    assert called and called <= set(_torch.foreach_operators())
+
+
 def test_unscaling_finds_overflows_with_torchs_kernel_and_without_it(monkeypatch):
     def missing(*args):
         raise NotImplementedError

@@ -2,8 +2,12 @@
 
 `install()` changes the whole process for good, so call it in a rank, before any backward. Like an accelerator, the
 device refuses operations that mix its tensors with the host's. It has no pinned memory, and its streams do nothing.
+
+There are several such devices, which refuse each other's tensors too. Device 0 is current until `set_device`. torch
+itself takes `.to("toy")` to mean device 0 even then.
 """
 
+import ctypes
 import functools
 import warnings
 
@@ -36,6 +40,7 @@ COLLECTIVES = [
     "alltoall_base_",
     "barrier",
 ]
+current_index = 0
 libraries = []  # a library's kernels last only as long as it does
 
 
@@ -44,8 +49,31 @@ class Backend(backend_registration._DummyBackendModule):
     Event = torch.cpu.Event
     current_stream = staticmethod(torch.cpu.current_stream)
     stream = staticmethod(torch.cpu.stream)
-    set_device = synchronize = staticmethod(lambda device=None: None)
+    synchronize = staticmethod(lambda device=None: None)
+    current_device = staticmethod(lambda: current_index)
+    device_count = staticmethod(lambda: 8)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
+
+    def set_device(self, device):
+        global current_index
+        current_index = device if isinstance(device, int) else indexed(torch.device(device)).index
+        if current_index:  # torch counts one Python device, and has no backward thread for the others
+            torch.autograd.set_multithreading_enabled(False)
+
+
+def indexed(device):
+    return torch.device("toy", current_index) if device.index is None else device
+
+
+def empty_on(device, dtype):
+    """torch makes tensors on a Python device's index 0 alone. DLPack can name any."""
+    if device.index == 0:
+        return torch._C._acc.create_empty_tensor((0,), dtype)
+    capsule = torch.empty(0, dtype=dtype, device="cpu").__dlpack__()
+    address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = address_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(address + 8)[:] = 12, device.index  # a DLTensor's device: kDLExtDev, and which
+    return torch.from_dlpack(capsule)
 
 
 def on_toy(value):
@@ -57,25 +85,31 @@ def seen_from_host(tensor):
     return alias.set_(tensor.untyped_storage().backing, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def seen_from_toy(tensor, into=None):
+def seen_from_toy(tensor, device, into=None):
     backing = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(backing.data_ptr(), torch.device("toy:0"), backing.nbytes())
+    storage = torch._C._construct_storage_from_data_pointer(backing.data_ptr(), device, backing.nbytes())
     storage.backing = backing
-    alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype) if into is None else into
+    alias = empty_on(device, tensor.dtype) if into is None else into
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return aten.set_.source_Storage_storage_offset.redispatch(HOST_KERNEL, alias, storage, *layout)
 
 
 def refuse_host_tensors(op, arguments):
-    for value in tree_leaves(arguments):
+    for value in arguments:
         # Host scalars pass, as on a GPU, except in the scaler's kernels, which write to them.
         if isinstance(value, torch.Tensor) and value.is_cpu and (value.ndim > 0 or "amp" in op.name().split("_")):
             raise RuntimeError(f"{op} got tensors on both toy and cpu")
 
 
 def compute_on_host(op, *args, **kwargs):
+    leaves = tree_leaves((args, kwargs))
+    devices = [value.device for value in leaves if on_toy(value)]
     if op is not aten.copy_.default:
-        refuse_host_tensors(op, (args, kwargs))
+        refuse_host_tensors(op, leaves)
+        if len(set(devices)) > 1:
+            raise RuntimeError(f"{op} got tensors on {sorted(map(str, set(devices)))}")
+    asked = [indexed(value) for value in leaves if isinstance(value, torch.device) and value.type == "toy"]
+    device = [*asked, *devices, indexed(torch.device("toy"))][0]
     arguments = []  # (what the host kernel gets, what the caller gave)
 
     def inward(value):
@@ -88,7 +122,7 @@ def compute_on_host(op, *args, **kwargs):
         if not isinstance(value, torch.Tensor):
             return value
         given = next((given for passed, given in arguments if passed is value), None)
-        return given if given is not None and given.shape == value.shape else seen_from_toy(value, given)
+        return given if given is not None and given.shape == value.shape else seen_from_toy(value, device, given)
 
     args, kwargs = tree_map(inward, (args, kwargs))
     return tree_map(outward, op(*args, **kwargs))
@@ -98,7 +132,7 @@ def convert(tensor, *, device=None, dtype=None, memory_format=None, **_):
     source = seen_from_host(tensor) if on_toy(tensor) else tensor
     result = aten._to_copy(source, dtype=dtype, memory_format=memory_format)
     target = tensor.device if device is None else device
-    return seen_from_toy(result) if target.type == "toy" else result.to(target)
+    return seen_from_toy(result, indexed(target)) if target.type == "toy" else result.to(target)
 
 
 @functools.cache

@@ -36,6 +36,7 @@ from shardwise._torch.dtensors import (
 from shardwise._torch.dynamo import never_compiled, never_compiled_itself, untraced
 from shardwise._torch.gradients import (
     OpenGradScaler,
+    foreach_operators,
     fused_optimizer_operators,
     multiply_each_,
     norm_of_each,

@@ -36,6 +36,12 @@ def fused_optimizer_operators() -> list[Any]:
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
+def foreach_operators() -> list[Any]:
+    """Each applies one operation to every position of its lists."""
+    packets = [getattr(torch.ops.aten, name) for name in dir(torch) if name.startswith("_foreach_")]
+    return [getattr(packet, overload) for packet in packets for overload in packet.overloads() if "out" not in overload]
+
+
 class OpenGradScaler(torch.amp.GradScaler):
     """torch's scaler, with its unscaling handed to a subclass. It also serves a rank that has scaled no loss."""
 

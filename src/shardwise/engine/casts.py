@@ -57,3 +57,10 @@ class Cast:
         if new is not old:
             put(key, new)
             self._undo.append(lambda: put(key, old) if get(key) is new else None)
+
+
+def all_on_host(value: Any) -> bool:
+    """Whether every tensor that a `Cast` would find in `value` is in host memory."""
+    probe = Cast(None)
+    probe(value)
+    return all(found.is_cpu for found, _ in probe._done.values() if isinstance(found, Tensor))

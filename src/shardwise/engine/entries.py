@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from shardwise import _torch
 from shardwise.engine import saved, spans
 from shardwise.engine.calls import Call
-from shardwise.engine.casts import Cast
+from shardwise.engine.casts import Cast, all_on_host
 from shardwise.engine.passes import forward_activity, passes
 from shardwise.engine.registry import gate_of_mesh
 from shardwise.engine.rewind import Rewind
@@ -302,6 +302,9 @@ class _Forward(_Frame):
             site.casts_inputs |= site.is_boundary or not _torch.in_backward()
             dtype = site.exempt_dtype or (precision.compute if precision.inputs and site.casts_inputs else None)
         moves = site.moves_inputs and passes.forwards == 1 and not _torch.in_backward()
+        # Offloaded parameters name the host as their device, so callers put the batch there. One who has put any of
+        # it on the device means the rest to stay, as the lengths of a packed sequence must.
+        moves = moves or (site.settings.offload and all_on_host((args, kwargs)))
         if dtype is None and not moves:
             return args, kwargs
         self._cast = Cast(dtype, site.grid.device if moves else None)

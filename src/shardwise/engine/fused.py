@@ -1,12 +1,17 @@
-"""Runs torch's fused optimizer kernels straight on the shards.
+"""How torch's optimizer kernels for many tensors at once, fused and foreach, meet the shards.
 
-DTensor would first build a layout for each parameter's count of steps, which takes longer than updating a small
-parameter. The kernels work element by element, so tensors that are cut alike need none of that.
+Fused kernels run straight on the shards. DTensor would first build a layout for each parameter's count of steps, which
+takes longer than updating a small parameter. The kernels work element by element, so tensors that are cut alike need
+none of that.
+
+Foreach kernels are the optimizers' default on an accelerator. DTensor refuses a list that also holds plain tensors,
+such as ignored parameters, so those get a call of their own.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,17 +26,38 @@ from shardwise.engine.unit import slot_of
 def shorten_fused_steps() -> None:
     for operator in _torch.fused_optimizer_operators():
         _torch.dtensor_handlers().setdefault(operator, _step)
+    for operator in _torch.foreach_operators():
+        _torch.dtensor_handlers().setdefault(operator, _foreach)
 
 
 def _step(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     plain = _as_shards(args)
     if plain is not None and DTensor not in map(type, kwargs.values()):
         return operator(*plain, **kwargs)
-    _torch.dtensor_handlers().pop(operator, None)  # there is no other way to DTensor's own dispatch
+    return _by_dtensor(operator, args, kwargs)
+
+
+def _foreach(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    sharded = [DTensor in map(type, position) for position in zip(*lists, strict=True)]
+    if all(sharded) or DTensor in map(type, args):
+        return _by_dtensor(operator, args, kwargs)
+
+    def only(kind: bool) -> list[Any]:
+        chosen = [one is kind for one in sharded]
+        return [list(itertools.compress(arg, chosen)) if isinstance(arg, list | tuple) else arg for arg in args]
+
+    plain, ours = operator(*only(False), **kwargs), _by_dtensor(operator, only(True), kwargs)
+    return plain and [(ours if one else plain).pop(0) for one in sharded]  # an operation in place returns None
+
+
+def _by_dtensor(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    handler = _torch.dtensor_handlers().pop(operator, None)  # there is no other way to DTensor's own dispatch
     try:
         return operator(*args, **kwargs)
     finally:
-        _torch.dtensor_handlers()[operator] = _step
+        if handler is not None:
+            _torch.dtensor_handlers()[operator] = handler
 
 
 def _as_shards(args: Sequence[Any]) -> list[Any] | None:

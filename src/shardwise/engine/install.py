@@ -192,5 +192,6 @@ def _move_the_rest(gate: Gate, survey: Survey, fresh: set[nn.Module], settings: 
                 done[buffer] = buffer if stays else value
             module._buffers[key] = done[buffer]
     for param in survey.ignored - survey.untouched:
-        if isinstance(param, nn.Parameter) and not param.is_meta and param.device.type != gate.device.type:
+        if isinstance(param, nn.Parameter) and not param.is_meta and param.device != gate.device:
             param.data = param.data.to(gate.device)
+            param.grad = None if param.grad is None else param.grad.to(gate.device)

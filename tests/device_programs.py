@@ -1,0 +1,279 @@
+"""What users do with a sharded model on an accelerator, beside an unsharded one, with torch's defaults there.
+
+`make test` runs these on a stand-in device and `make test-gpu` on GPUs, so they import only the core dependencies.
+"""
+
+import copy
+import functools
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import shardwise
+from parity import WIDTH, Stack, average_gradients, backprop, batch, sgd, through_all
+
+PROGRAMS = {}
+ADAMW = functools.partial(torch.optim.AdamW, lr=0.01, eps=0.1)  # with a small eps it would hide a wrong scale
+
+
+def program(function):
+    PROGRAMS[function.__name__] = function
+    return function
+
+
+def own_rows(tensor, like):
+    if not isinstance(like, DTensor) or not like.placements[-1].is_shard():
+        return tensor
+    each = -(-len(tensor) // like.device_mesh.size(-1))
+    return tensor[like.device_mesh.get_coordinate()[-1] * each :][:each]
+
+
+def assert_close(got, want, tolerance=1e-4, name=""):
+    """It compares this rank's rows, and so needs no collective."""
+    ours = got.to_local() if isinstance(got, DTensor) else got
+    pair = ours.detach().cpu(), own_rows(want.detach().cpu(), got)
+    torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, msg=f"{name}: {{}}".format)
+
+
+def assert_alike(sharded, plain, tolerance=1e-4):
+    for (name, got), want in zip(sharded.named_parameters(), plain.parameters(), strict=True):
+        assert_close(got, want, tolerance, name)
+        assert (got.grad is None) == (want.grad is None), name
+        if want.grad is not None:
+            assert_close(got.grad, want.grad, tolerance, f"the gradient of {name}")
+
+
+def pair(device, build=Stack, ignore=lambda model: (), **options):
+    torch.manual_seed(0)
+    plain = build()
+    model = copy.deepcopy(plain)
+    return plain.to(device), shardwise.shard(model, device=device, ignore=ignore(model), **options)
+
+
+def gradients_for(plain, model, device, index, step=backprop, data=batch):
+    plain.zero_grad()
+    model.zero_grad()
+    for rank in range(dist.get_world_size()):
+        step(plain, data(rank, index).to(device))
+    average_gradients(plain, dist.get_world_size())
+    step(model, data(dist.get_rank(), index).to(device))
+
+
+def train(plain, model, device, optimizers, steps=range(2), tolerance=1e-4, **how):
+    for index in steps:
+        gradients_for(plain, model, device, index, **how)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_alike(model, plain, tolerance)
+
+
+class Tempered(Stack):
+    """Its own parameters are to be ignored. Their gradients are the same on every rank."""
+
+    def __init__(self):
+        super().__init__(depth=1)
+        self.temperature, self.prior = nn.Parameter(torch.ones(())), nn.Parameter(torch.arange(4.0))
+
+    def forward(self, x):
+        return torch.cat([super().forward(x).flatten(), self.temperature * self.prior])
+
+    def ignored(self):
+        return [self.temperature, self.prior]
+
+
+@program
+def optimizers_take_plain_parameters_among_the_shards(device, folder):
+    optim = torch.optim
+    makers = [functools.partial(optim.SGD, lr=0.05, momentum=0.8, weight_decay=0.1), ADAMW]
+    makers += [functools.partial(kind, lr=0.01, eps=0.1) for kind in (optim.Adam, optim.Adagrad, optim.RMSprop)]
+    for make in [*makers, functools.partial(ADAMW, foreach=True), functools.partial(ADAMW, fused=True)]:
+        plain, model = pair(device, Tempered, Tempered.ignored)
+        train(plain, model, device, [make(plain.parameters()), make(model.parameters())])
+
+
+@program
+def adam_steps_on_the_device_and_on_offloaded_shards(device, folder):
+    for offload, fused in [(False, None), (False, True), (True, None), (True, True)]:
+        plain, model = pair(device, offload=offload)
+        train(plain, model, device, [ADAMW(plain.parameters()), ADAMW(model.parameters(), fused=fused)])
+
+
+@program
+def a_moving_average_takes_plain_parameters_among_the_shards(device, folder):
+    plain, model = pair(device, Tempered, Tempered.ignored)
+    averages = [[param.detach().clone() for param in one.parameters()] for one in (plain, model)]
+    train(plain, model, device, [sgd(plain), sgd(model)])
+    for one, average in zip((plain, model), averages, strict=True):
+        torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)(average, list(one.parameters()), None)
+    for want, got in zip(*averages, strict=True):
+        assert_close(got, want)
+
+
+@program
+def what_was_put_on_device_0_moves_to_the_ranks_own(device, folder):
+    torch.manual_seed(0)
+    plain = Tempered()
+    plain.register_buffer("count", torch.zeros(2))
+    model = copy.deepcopy(plain).to(torch.device(device.type, 0))
+    model.prior.grad = torch.ones_like(model.prior)
+    shardwise.shard(model, ignore=model.ignored(), device=device)
+    assert {one.device for one in (*model.ignored(), model.prior.grad, model.count)} == {device}
+    train(plain.to(device), model, device, [sgd(plain), sgd(model)])
+
+
+@program
+def a_batch_may_follow_the_offloaded_parameters_to_the_host(device, folder):
+    def step(model, x):
+        return backprop(model, x.to(next(model.parameters()).device))
+
+    for recompute in (False, True):
+        plain, model = pair(device, offload=True, recompute=recompute)
+        assert next(model.parameters()).device.type == "cpu"
+        train(plain, model, device, [sgd(plain), sgd(model)], step=step)
+        x = batch(dist.get_rank())
+        assert_close(model.layers[0](x), plain.layers[0](x.to(device)))
+
+
+class WithLengths(nn.Linear):
+    def forward(self, x, lengths):
+        return super().forward(x), lengths
+
+
+@program
+def host_tensors_beside_a_batch_on_the_device_stay_there(device, folder):
+    model = shardwise.shard(WithLengths(WIDTH, 5), device=device, offload=True)
+    assert model(batch(0).to(device), torch.tensor([3, 2]))[1].is_cpu
+
+
+@program
+def clipping(device, folder):
+    ours, stock = shardwise.clip_grad_norm_, nn.utils.clip_grad_norm_
+    mixed = {"build": Tempered, "ignore": Tempered.ignored}
+    for clip, options in [(ours, mixed), (ours, {"offload": True}), (ours, mixed | {"offload": True}), (stock, {})]:
+        plain, model = pair(device, **options)
+        gradients_for(plain, model, device, 0)
+        norm, want = clip(model.parameters(), 0.1), stock(plain.parameters(), 0.1)
+        assert want.item() > 0.1
+        assert_close(norm.full_tensor() if isinstance(norm, DTensor) else norm, want)
+        assert_alike(model, plain)
+
+
+@program
+def an_overflow_on_one_rank_makes_all_skip_the_step(device, folder):
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    for offload, fused in [(False, None), (False, True), (True, None), (True, True)]:
+        plain, model = pair(device, precision=shardwise.Precision(torch.float16), offload=offload)
+        theirs, ours = ADAMW(plain.parameters()), ADAMW(model.parameters(), fused=fused)
+        scaler = shardwise.optim.ShardedGradScaler(init_scale=64.0)
+        for index in range(3):
+            ours.zero_grad()
+            loss = model(batch(rank, index).to(device)).float().square().mean()
+            scaler.scale(loss * (1e30 if (index, rank) == (1, last) else 1)).backward()
+            scaler.step(ours)
+            scaler.update()
+            if index != 1:
+                theirs.zero_grad()
+                for other in range(last + 1):
+                    backprop(plain, batch(other, index).to(device))
+                average_gradients(plain, last + 1)
+                theirs.step()
+        assert scaler.get_scale() == 32
+        assert_alike(model, plain, 3e-3)
+
+
+class Generator(Stack):
+    @torch.no_grad()
+    def generate(self, x, count):
+        for _ in range(count):
+            x = through_all(self, self.first(x)).tanh()
+            assert x.sum().item() < 100  # the host reads each token, as it does to see whether to stop
+        return x
+
+
+@program
+def ranks_generate_different_numbers_of_tokens(device, folder):
+    for offload in (False, True):
+        plain, model = pair(device, Generator, offload=offload, divergent=True)
+        x, count = batch(dist.get_rank()), 2 + dist.get_rank()
+        got = model.generate(x.to(next(model.parameters()).device), count)
+        assert_close(got, plain.generate(x.to(device), count))
+        train(plain, model, device, [sgd(plain), sgd(model)], range(1))
+
+
+@program
+def a_checkpoint_resumes_in_a_model_from_the_meta_device(device, folder):
+    for index, (offload, background, fused) in enumerate(
+        [(False, False, True), (False, True, None), (True, True, None)]
+    ):
+        plain, model = pair(device, offload=offload)
+        theirs, ours = ADAMW(plain.parameters()), ADAMW(model.parameters(), fused=fused)
+        train(plain, model, device, [theirs, ours])
+        extra = {"ones": torch.ones(2, device=device)}
+        saving = shardwise.save(folder / str(index), model, ours, extra=extra, background=background)
+        ours.step()  # which must not reach a checkpoint that is still being written
+        saving.wait()
+        with torch.device("meta"):
+            model = Stack()
+        shardwise.shard(model, device=device, offload=offload, init=False)
+        ours = ADAMW(model.parameters(), fused=fused)
+        assert shardwise.load(folder / str(index), model, ours)["ones"].tolist() == [1, 1]
+        train(plain, model, device, [theirs, ours], range(2, 4))
+
+
+@program
+def an_export_holds_the_whole_weights_and_loads_again(device, folder):
+    for offload in (False, True):
+        plain, model = pair(device, offload=offload)
+        train(plain, model, device, [sgd(plain), sgd(model)], range(1))
+        shardwise.export(folder / str(offload), model)
+        stored = safetensors.torch.load_file(folder / str(offload) / "model.safetensors")
+        assert stored.keys() == plain.state_dict().keys()
+        for name, want in plain.state_dict().items():
+            assert_close(stored[name], want, name=name)
+        _, again = pair(device, offload=offload)
+        shardwise.load_weights(folder / str(offload), again)
+        plain.zero_grad()
+        assert_alike(again, plain)
+
+
+@program
+def by_owner_steps_and_resumes(device, folder):
+    for offload in (False, True):
+        plain, model = pair(device, offload=offload)
+        make = functools.partial(shardwise.optim.ByOwner, torch.optim.Adafactor, lr=0.05)
+        theirs, ours = torch.optim.Adafactor(plain.parameters(), lr=0.05), make(model.parameters())
+        train(plain, model, device, [theirs, ours])
+        shardwise.save(folder / str(offload), model, ours)
+        ours = make(model.parameters())
+        shardwise.load(folder / str(offload), model, ours)
+        train(plain, model, device, [theirs, ours], range(2, 3))
+
+
+@program
+def batch_norm_stays_in_full_precision_under_bf16(device, folder):
+    def build():
+        return nn.Sequential(nn.Linear(WIDTH, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 5))
+
+    def data(rank, index):
+        return torch.cat([batch(rank, 10 * index + part) for part in range(10)])
+
+    plain, model = pair(device, build, precision=shardwise.Precision(torch.bfloat16))
+    torch.manual_seed(0)
+    alone, x = build().to(device), data(dist.get_rank(), 0).to(device)
+    alone(x)
+    train(plain, model, device, [sgd(plain), sgd(model)], range(1), tolerance=1e-2, data=data)
+    assert_close(model[1].running_var, alone[1].running_var, 1e-2)  # of this rank's batch, and in fp32
+    assert model.eval()(x).dtype == torch.bfloat16
+
+
+@program
+def a_write_to_gathered_weights_reaches_the_shards(device, folder):
+    for offload in (False, True):
+        plain, model = pair(device, offload=offload)
+        with torch.no_grad(), shardwise.gathered(model.last, write=True):
+            for one in (plain, model):
+                one.last.weight.mul_(2)
+        train(plain, model, device, [sgd(plain), sgd(model)], range(1))
