@@ -402,3 +402,86 @@ def test_one_checkpoint_is_not_taken_for_a_run_with_none(tmp_path):
         shardwise.Checkpoints(tmp_path / "step-7").load(Net())
     with pytest.raises(CheckpointError, match="shardwise.Checkpoints"):
         shardwise.load(tmp_path, Net())
+
+
+@pytest.mark.parametrize("lead", [0, 1, 2])
+def test_of_two_saves_that_begin_together_on_a_new_path_one_succeeds(tmp_path, monkeypatch, lead):
+    """They take turns at each look into the folder and each new file, after one has had a lead."""
+    turns, running, results = threading.Condition(), [0, 1], {}
+    order = itertools.chain([0] * lead, itertools.cycle([0, 1]))
+    now = [next(order)]
+
+    def in_turn(real):
+        def call(*args, **kwargs):
+            me = int(threading.current_thread().name)
+            with turns:
+                assert turns.wait_for(lambda: now[0] == me or len(running) == 1, 20)
+                try:
+                    return real(*args, **kwargs)
+                finally:
+                    now[0] = next(order)
+                    turns.notify_all()
+
+        return call
+
+    def job(seed, model):
+        try:
+            shardwise.save(tmp_path / "new", model, extra=seed)
+            results[seed] = "saved"
+        except CheckpointError as error:
+            results[seed] = str(error)
+        with turns:
+            running.remove(seed)
+            turns.notify_all()
+
+    threads = [threading.Thread(target=job, args=(seed, Net(seed)), name=str(seed)) for seed in range(2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_saves", in_turn(folder._saves))
+        patch.setattr(folder.Path, "touch", in_turn(folder.Path.touch))
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(30)
+    assert results[held_by(tmp_path / "new")] == "saved"
+    assert all(result == "saved" or "another process saves there" in result for result in results.values())
+
+
+def across_process_groups(rank, world, path):
+    def new_group(name):
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", init_method=f"file://{path}/store-{name}", rank=rank, world_size=world)
+        return shardwise.shard(Net(1))
+
+    def late(*args, write=tensorfile.write):
+        time.sleep(0.3 * rank)
+        if rank == 1 and "fails" in str(args[0]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*args)
+
+    tensorfile.write = late
+    logging.disable()
+    shardwise.save(path / "unawaited", shardwise.shard(Net(0)), extra=0, background=True)
+    model = new_group("a")
+    assert shardwise.load(path / "unawaited", model) == 0
+    assert_same(whole(model), whole(Net(0)))
+
+    saving = shardwise.save(path / "awaited", model, extra=0, background=True)
+    model = new_group("b")
+    saving.wait()
+    assert held_by(path / "awaited") == 0
+
+    shardwise.save(path / "fails", model, background=True)
+    model = new_group("c")
+    with pytest.raises(CheckpointError, match="No space left"):
+        shardwise.save(path / "next", model)
+
+    saving = shardwise.save(path / "fails", model, background=True)
+    model = new_group("d")
+    with pytest.raises(CheckpointError, match="No space left" if rank else "given up"):
+        saving.wait()
+    shardwise.save(path / "next", model, extra=1)
+    assert held_by(path / "next") == 1
+
+
+def test_a_background_save_outlives_its_process_group(tmp_path):
+    run(across_process_groups, tmp_path)

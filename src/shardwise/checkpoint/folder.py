@@ -32,6 +32,7 @@ class Draft:
         self.shards = shards or f"shards-{secrets.token_hex(8)}"
         self._ticket, self._claimed = (path / f"{self.shards}{suffix}" for suffix in _TICKETS)
         self._made: list[Path] = []
+        self._began = False
 
     def begin(self) -> None:
         """Make the folder of shards, and free the space of saves that were cut short. For one rank."""
@@ -42,13 +43,17 @@ class Draft:
                 if FORMAT.encode() not in file.read(100):
                     raise CheckpointError(f"{self.path / NAME} is not a checkpoint's. Save to another folder.")
         self._made = make_folders(self.path)
+        earlier = _saves(self.path)  # listed before this save shows, so two that begin together cannot end each other
         self._ticket.touch(exist_ok=False)
         (self.path / self.shards).mkdir()
-        sweep(self.path, _saves(self.path) - {self.shards})
+        self._began = True
+        sweep(self.path, earlier)
 
     def check_visible(self) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while not (self.path / self.shards).is_dir():
+            if self._began:
+                raise self._overtaken()
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"{self.path} does not hold the folder that rank 0 has just made, so nothing was saved. "
@@ -101,6 +106,16 @@ class Draft:
     def finish(self, ranks: int, manifest: Callable[[list[str]], Manifest]) -> None:
         if not self.commit(ranks, manifest):
             raise self._overtaken()
+
+    def is_committed(self) -> bool:
+        """Whether some rank has committed. Raises if none can any more."""
+        if self._ticket.exists() or self._claimed.exists():
+            return False
+        if _current(self.path) != self.shards:
+            raise CheckpointError(
+                f"The save to {self.path} was given up or replaced. Another rank's log says why, if it failed to write."
+            )
+        return True
 
     def abandon(self) -> None:
         """Remove what this save wrote, unless it has been committed."""

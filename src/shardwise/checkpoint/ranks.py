@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from shardwise.checkpoint.tensorfile import DamageError
 from shardwise.engine.passes import passes
@@ -21,6 +22,12 @@ class Ranks:
         self.rank = self.gate.rank if self.gate else 0
         self.size = self.gate.size if self.gate else 1
         self.members = tuple(self.gate.ranks) if self.gate else ()
+        self._world = dist.group.WORLD
+
+    @property
+    def disbanded(self) -> bool:
+        """Their process group has been destroyed, so they can no longer talk."""
+        return self.gate is not None and self._world is not dist.group.WORLD
 
     def together(self, words: str) -> contextlib.AbstractContextManager[Any]:
         return self.gate.together(words) if self.gate else contextlib.nullcontext()

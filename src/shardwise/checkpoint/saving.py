@@ -1,8 +1,10 @@
 """Save a checkpoint, now or in the background."""
 
+import contextlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from shardwise.checkpoint.state import Models, Optimizers, Subjects
 from shardwise.errors import CheckpointError
 
 _log = logging.getLogger("shardwise")
+_ALONE_SECONDS = 600  # how long to wait for the files of ranks that can no longer be asked
 _running: dict[tuple[int, ...], "Save"] = {}  # for each set of ranks, the save that has not been waited for
 
 
@@ -80,6 +83,16 @@ def start(path: Path, subjects: Subjects, extra: Any, background: bool, then: Ca
 
 def settle(ranks: Ranks) -> None:
     """Finish the background save of these ranks, raising its error, and let this process's other saves write."""
+    orphans = [_running.pop(members) for members, job in list(_running.items()) if job._ranks.disbanded]
+    with ranks.step():  # which also lets the threads of all these ranks end
+        for job in orphans:
+            job._join_alone()
+    with ranks.step():
+        for job in orphans:
+            with contextlib.suppress(CheckpointError):
+                job._over = job._over or job._commit_alone()
+            if not job._over:  # a rank that has died must not hold up those that go on without it
+                _log.warning("The save to %s, begun in an earlier process group, is not committed.", job._draft.path)
     for members, job in list(_running.items()):
         if members == ranks.members:
             job.wait()
@@ -110,6 +123,9 @@ class Save:
                 raise self._error
             return
         ranks = self._ranks
+        if ranks.disbanded:
+            self._wait_alone()
+            return
         with ranks.together("finish saving a checkpoint"):
             if self._thread.ident is not None:
                 self._thread.join()
@@ -132,6 +148,38 @@ class Save:
             finally:
                 self._over = True
 
+    def _wait_alone(self) -> None:
+        """With the process group gone, only the folder tells how the other ranks have fared."""
+        if _running.get(self._ranks.members) is self:
+            del _running[self._ranks.members]
+        self._join_alone()
+        deadline = time.monotonic() + _ALONE_SECONDS
+        while not self._commit_alone():
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"The save to {self._draft.path} still lacks the file of a rank, which may have died. Call wait() "
+                    "before destroying the process group, to learn of that at once."
+                )
+            time.sleep(0.05)
+        self._over = True
+
+    def _join_alone(self) -> None:
+        self._thread.join()
+        if self._error:
+            self._over = True
+            self._draft.abandon()  # which is how the other ranks learn of it
+            raise self._error
+
+    def _commit_alone(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):  # another rank has given the save up
+            self._commit_if_whole()
+        return self._committed or self._draft.is_committed()
+
+    def _commit_if_whole(self) -> None:
+        if self._draft.is_whole(self._ranks.size) and self._draft.commit(self._ranks.size, self._manifest):
+            self._committed = True
+            self._then()
+
     def _write(self) -> None:
         pieces, self._state.pieces = self._state.pieces, {}
         try:
@@ -142,9 +190,7 @@ class Save:
     def _work(self) -> None:
         try:
             self._write()
-            if self._draft.is_whole(self._ranks.size) and self._draft.commit(self._ranks.size, self._manifest):
-                self._committed = True
-                self._then()
+            self._commit_if_whole()
         except Exception as error:
             self._error = error
             _log.error("Saving %s in the background failed: %s", self._draft.path, error)
