@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,20 @@ class _Recipe:
     """Shared by a tensor and its aliases, so that `copy_` changes them all."""
 
     read: Read
-    is_view: bool = False
+    view: _View | None = None
+
+    def current(self) -> Read:
+        """A view is worked out again if its base has been written to since."""
+        if (view := self.view) and (now := view.base._recipe.current()) is not view.seen:
+            self.read, view.seen = reader(view.take(view.base)), now
+        return self.read
+
+
+@dataclass
+class _View:
+    base: Lazy
+    take: Callable[[Tensor], Tensor]  # makes the view, of the base or of a plain copy of it
+    seen: Read  # how the base was read when the view was last worked out
 
 
 class Lazy(Tensor):
@@ -65,6 +78,21 @@ class Lazy(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        result = cls._apply(func, args, kwargs)
+        if func.is_view and isinstance(base := args[0], Lazy):
+            base, rest = Lazy.of(base.shape, base.dtype, base._recipe), args[1:]  # `.data =` must not rebind it
+
+            def take(index: int, tensor: Tensor) -> Tensor:
+                part: Tensor = _torch.tree_leaves(func(tensor, *rest, **kwargs))[index]
+                return part
+
+            for index, part in enumerate(_torch.tree_leaves(result)):
+                if isinstance(part, Lazy) and part._recipe is not base._recipe:
+                    part._recipe.view = _View(base, functools.partial(take, index), base._recipe.current())
+        return result
+
+    @staticmethod
+    def _apply(func: Any, args: Any, kwargs: Any) -> Any:
         if func in _RULES:
             return _RULES[func](*args, **kwargs)
         written = _torch.written_by(func, args, kwargs)
@@ -76,7 +104,7 @@ class Lazy(Tensor):
                 raise _changed_in_place(func)
             return _assign(target, computed(target, compute))
         if not written and (shapes := _on_meta(func, args, kwargs)) is not None:
-            return computed(shapes, compute, is_view=func.is_view)
+            return computed(shapes, compute)
         return compute()
 
 
@@ -84,7 +112,7 @@ def reader(tensor: Tensor) -> Read:
     """Reads boxes of what `tensor` holds now, lazy or not, into tensors of any dtype."""
     if not isinstance(tensor, Lazy):
         return lambda box, out: out.copy_(box.of(tensor.detach()))
-    read, dtype = tensor._recipe.read, tensor.dtype
+    read, dtype = tensor._recipe.current(), tensor.dtype
 
     def casting(box: Box, out: Tensor) -> None:
         if out.dtype == dtype:
@@ -105,6 +133,15 @@ def dense(tensor: Tensor, box: Box | None = None) -> Tensor:
     if out.numel():
         reader(tensor)(box, out)
     return out
+
+
+def read_slabs(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor's values. Each slab is valid until the next is asked for."""
+    read = reader(tensor)
+    for box in slabs(Box.whole(tensor.shape), tensor.dtype.itemsize):
+        with scratch(box.shape, tensor.dtype) as slab:
+            read(box, slab)
+            yield slab
 
 
 class _Result:
@@ -131,12 +168,12 @@ class _Result:
         out.copy_(box.of(self.tensors[index]))
 
 
-def computed(shapes: Any, compute: Callable[[], Any], *, is_view: bool = False) -> Any:
+def computed(shapes: Any, compute: Callable[[], Any]) -> Any:
     """Lazy tensors for what `compute` will return: a container of tensors that looks like `shapes`."""
     result, indices = _Result(compute), iter(range(len(_torch.tree_leaves(shapes))))
 
     def lazy(like: Tensor) -> Lazy:
-        return Lazy.of(like.shape, like.dtype, _Recipe(functools.partial(result.read, next(indices)), is_view))
+        return Lazy.of(like.shape, like.dtype, functools.partial(result.read, next(indices)))
 
     return _torch.tree_map_only(Tensor, lazy, shapes)
 
@@ -176,10 +213,6 @@ def _copy(tensor: Tensor, dtype: torch.dtype) -> Lazy:
     return Lazy.of(tensor.shape, dtype, reader(tensor))
 
 
-def _view(tensor: Tensor, shape: Sequence[int], read: Read) -> Lazy:
-    return Lazy.of(shape, tensor.dtype, _Recipe(read, is_view=True))
-
-
 def _to(tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Tensor:
     if device is not None and device.type == "meta":
         return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
@@ -189,18 +222,25 @@ def _to(tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device |
 def _assign(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, Lazy):
         return target.copy_(dense(source))
-    if target._recipe.is_view:
-        raise _changed_in_place(aten.copy_)
-    target._recipe.read = reader(
-        source.clone() if source.shape == target.shape else source.expand(target.shape).clone()
-    )
+    values = source.clone() if source.shape == target.shape else source.expand(target.shape).clone()
+    if (view := target._recipe.view) is None:
+        target._recipe.read = reader(values)
+        return target
+    before, take = _copy(view.base, view.base.dtype), view.take
+
+    def patched() -> Tensor:
+        whole = dense(before)
+        take(whole).copy_(dense(values))
+        return whole
+
+    _assign(view.base, computed(before, patched))
     return target
 
 
 def _narrow(tensor: Tensor, dim: int, start: int, size: int) -> Lazy:
     read, dim = reader(tensor), dim % tensor.ndim
     shifted = lambda box, out: read(Box(_with(box.start, dim, box.start[dim] + start), box.shape), out)
-    return _view(tensor, _with(tensor.shape, dim, size), shifted)
+    return Lazy.of(_with(tensor.shape, dim, size), tensor.dtype, shifted)
 
 
 def _slice(tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
@@ -208,7 +248,8 @@ def _slice(tensor: Tensor, dim: int = 0, start: int | None = None, end: int | No
     if step == 1:
         return _narrow(tensor, dim, kept.start, len(kept))
     shape = torch.empty(_with(tensor.shape, dim % tensor.ndim, len(kept)), dtype=tensor.dtype, device="meta")
-    return computed(shape, lambda: aten.slice(dense(tensor), dim, start, end, step), is_view=True)
+    now = _copy(tensor, tensor.dtype)
+    return computed(shape, lambda: aten.slice(dense(now), dim, start, end, step))
 
 
 def _split(tensor: Tensor, sizes: int | list[int], dim: int = 0) -> list[Lazy]:
@@ -222,19 +263,19 @@ def _split(tensor: Tensor, sizes: int | list[int], dim: int = 0) -> list[Lazy]:
 def _squeeze(tensor: Tensor, dim: int) -> Lazy:
     read = reader(tensor)
     if not tensor.ndim or tensor.shape[dim] != 1:
-        return _view(tensor, tensor.shape, read)
+        return Lazy.of(tensor.shape, tensor.dtype, read)
     dim %= tensor.ndim
 
     def wider(box: Box, out: Tensor) -> None:
         read(Box(_with(box.start, dim, 0, drop=0), _with(box.shape, dim, 1, drop=0)), out.unsqueeze(dim))
 
-    return _view(tensor, _with(tensor.shape, dim), wider)
+    return Lazy.of(_with(tensor.shape, dim), tensor.dtype, wider)
 
 
 def _unsqueeze(tensor: Tensor, dim: int) -> Lazy:
     read, dim = reader(tensor), dim % (tensor.ndim + 1)
     narrower = lambda box, out: read(Box(_with(box.start, dim), _with(box.shape, dim)), out.squeeze(dim))
-    return _view(tensor, _with(tensor.shape, dim, 1, drop=0), narrower)
+    return Lazy.of(_with(tensor.shape, dim, 1, drop=0), tensor.dtype, narrower)
 
 
 def _select(tensor: Tensor, dim: int, index: int) -> Lazy:
@@ -245,7 +286,7 @@ def _permute(tensor: Tensor, dims: Sequence[int]) -> Lazy:
     read = reader(tensor)
     back = sorted(range(tensor.ndim), key=lambda position: dims[position] % tensor.ndim)
     turned = lambda box, out: read(Box(*(tuple(side[d] for d in back) for side in box)), out.permute(back))
-    return _view(tensor, [tensor.shape[dim] for dim in dims], turned)
+    return Lazy.of([tensor.shape[dim] for dim in dims], tensor.dtype, turned)
 
 
 def _transpose(tensor: Tensor, first: int, second: int) -> Lazy:
