@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -260,6 +261,19 @@ def what_cannot_work_is_refused():
     with pytest.raises(shardwise.ShardingError, match="sharded over 1 of 2 ranks"):
         mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
         Accelerator(cpu=True, sharding={"mesh": mesh["dp"]}).prepare(llama())
+
+
+@in_a_folder
+def a_checkpoint_of_torchs_fsdp_is_named():
+    dcp.save({"model": llama().state_dict()}, checkpoint_id="run/checkpoint-2/pytorch_model_fsdp_0")
+    message = "pytorch_model_fsdp_0 was saved by torch.distributed.checkpoint.*To bring it over"
+    if dist.get_rank() == 0:
+        transformers.TrainerState().save_to_json("run/checkpoint-2/trainer_state.json")
+    dist.barrier()
+    with pytest.raises(shardwise.CheckpointError, match=message):
+        trained(Trainer, llama(), "run", resume=True)
+    with pytest.raises(shardwise.CheckpointError, match=message):
+        loop(Accelerator, 1, load="run/checkpoint-2")
 
 
 @in_a_folder

@@ -209,9 +209,7 @@ def test_files_that_are_not_weights_are_refused_with_the_cause(tmp_path):
             shardwise.load_weights(source, model)
 
     refused(tmp_path / "absent", "does not exist")
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    refused(tmp_path, "Pickled weights")
-    refused(tmp_path / "pytorch_model.bin", "Pickled weights")
+    refused(tmp_path, "has none of model.safetensors")
     shardwise.save(tmp_path / "checkpoint", model)
     refused(tmp_path / "checkpoint", "is a checkpoint")
     file, index = tmp_path / "part.safetensors", tmp_path / "model.safetensors.index.json"
@@ -257,6 +255,20 @@ def test_any_box_of_a_lazy_result_is_that_of_the_real_one(monkeypatch):
         assert_same(dense(lazy, box), box.of(real))
 
 
+def test_a_write_through_a_view_of_a_lazy_tensor_reaches_the_tensor_and_its_other_views():
+    def edited(x):
+        before, row, column = x.clone(), x[1], x.t()[2]
+        x[-1, 0] = -1.0
+        x.view(-1)[::5].mul_(3)
+        x.chunk(2, 1)[1].t()[0].copy_(row[:3] + 1)
+        return before, row, column, x
+
+    real = torch.randn(3, 4)
+    lazy = edited(Lazy.of(real.shape, real.dtype, reader(real.clone())))
+    assert all(isinstance(tensor, Lazy) for tensor in lazy)
+    assert_same(tuple(map(dense, lazy)), edited(real))
+
+
 def dora(rank, world, hub, out):
     config = lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True, trainable_token_indices=[3, 6])
     torch.manual_seed(0)
@@ -274,12 +286,10 @@ def test_adapters_that_start_from_the_weights_train_and_merge(hub, tmp_path):
 
 
 def adapter_folders(rank, world, folder, expected):
-    for name in ("beside-a-config", "beside-weights"):
+    for name in ("beside-a-config", "beside-weights", "pickled"):
         torch.testing.assert_close(logits(shardwise.from_pretrained(folder / name)), expected)
     with pytest.raises(CheckpointError, match="(?s)does not fit.*layers.1.self_attn.q_proj.lora_B"):
         shardwise.from_pretrained(folder / "incomplete")
-    with pytest.raises(CheckpointError, match="Pickled"):
-        shardwise.from_pretrained(folder / "pickled")
 
 
 def test_an_adapter_in_a_folder_is_loaded_whole_or_refused(hub, tmp_path):
@@ -295,6 +305,6 @@ def test_an_adapter_in_a_folder_is_loaded_whole_or_refused(hub, tmp_path):
     run(adapter_folders, tmp_path, logits(model), world=1)
 
 
-def test_a_name_that_is_not_in_the_cache_while_offline_is_not_blamed_on_pickles(tmp_path):
+def test_a_name_that_is_not_in_the_cache_while_offline_is_reported_as_that(tmp_path):
     with pytest.raises(CheckpointError, match="no folder of that name.*hub was not reached"):
         shardwise.from_pretrained("runs/tuned", local_files_only=True, cache_dir=tmp_path)

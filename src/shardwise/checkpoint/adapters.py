@@ -24,11 +24,12 @@ def adapter_weights(model: Any, weights: Weights) -> Weights:
     """The active adapter, under the keys that PEFT would save."""
     name = _active(model)
     chosen: Weights = require("peft").get_peft_model_state_dict(model, state_dict=weights, adapter_name=name)
-    inside = tuple(f"{prefix}." for prefix in _wrappers(model))
+    if not chosen:
+        raise CheckpointError(f"PEFT finds no tensor of the adapter {name!r}. Check that it is still in the model.")
     trained = [plain_key(key) for key, param in model.named_parameters() if param.requires_grad]
-    kept = set(map(id, chosen.values()))
+    kept = {*map(id, chosen.values()), *(id(weights[key]) for key in trained_adapter_keys(model))}
     if not model.peft_config[name].is_prompt_learning and (
-        lost := [key for key in trained if not key.startswith(inside) and id(weights[key]) not in kept]
+        lost := [key for key in trained if id(weights[key]) not in kept]
     ):
         warnings.warn(
             f"These parameters train but are no part of the adapter, so the export lacks them: "
@@ -36,6 +37,17 @@ def adapter_weights(model: Any, weights: Weights) -> Weights:
             stacklevel=4,
         )
     return chosen
+
+
+def trained_adapter_keys(model: Any) -> list[str]:
+    """The active adapter's parameters that train, found without PEFT's own rules for what to save."""
+    name = _active(model)
+    return [
+        plain_key(f"{prefix}.{key}")
+        for prefix, layer in _wrappers(model).items()
+        for key, param in layer.named_parameters()
+        if param.requires_grad and name in key.split(".")
+    ]
 
 
 def write_adapter_config(model: Any, folder: Path) -> None:

@@ -8,26 +8,28 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint import about, adapters, tensorfile
 from shardwise.checkpoint.adapters import Weights
 from shardwise.checkpoint.fitting import misfits, refuse
 from shardwise.checkpoint.folder import make_folders, sync_folder
 from shardwise.checkpoint.gathering import gathering
-from shardwise.checkpoint.lazy import Lazy, reader
+from shardwise.checkpoint.lazy import Lazy, read_slabs, reader
 from shardwise.checkpoint.optional import is_peft, is_pretrained, require
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.saving import as_path
-from shardwise.checkpoint.state import listing, state_of, tensors_of, unwrap
-from shardwise.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS, read_index
+from shardwise.checkpoint.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ENTRY_POINTS, INDEX, WEIGHTS, read_index
+from shardwise.checkpoint.state import listing, plain_key, state_of, tensors_of, unwrap, without_wrappers
 from shardwise.engine.boxes import Box
 from shardwise.errors import CheckpointError
 
@@ -57,10 +59,17 @@ def export(
         raise TypeError(f"export takes a path and then a module, not a {type(model).__name__}.")
     model = unwrap(model)
     ranks = Ranks(tensors_of(model))
-    with ranks.together("export a model"):
+    with ranks.together("export a model"), without_wrappers(model):
         with ranks.step():
-            plan = _plan(model, gathering(state_of(model), ranks.gate), dtype, merge)
+            state = {plain_key(key): value for key, value in state_of(model).items()}
+            plan = _plan(model, gathering(state, ranks.gate), dtype, merge)
         _write(as_path(path), plan, ranks)
+        with ranks.step():
+            plain = [key for key in plan.used if not isinstance(state[key], DTensor)] if ranks.size > 1 else []
+            sums = {key: tensorfile.checksum_of(state[key].detach()) for key in plain}
+        first = ranks.first(sums)
+        told = ranks.share([key for key in first if sums.get(key) != first[key]])
+    _warn_of_differing(sorted({key for keys in told for key in keys}))
 
 
 def export_checkpoint(path: Path, source: Reader, name: str, dtype: torch.dtype | None, merge: bool) -> None:
@@ -74,7 +83,18 @@ def export_checkpoint(path: Path, source: Reader, name: str, dtype: torch.dtype 
         state = {key: value for key, value in state_of(model).items() if torch.is_tensor(value)}
         problems = misfits(state, {key: tuple(tensor.shape) for key, tensor in weights.items()})
         refuse(source.path, problems, "The model is not what its config describes. Call shardwise.export on it.")
-    _write(as_path(path), _plan(model, weights, dtype, merge), Ranks(()))
+    plan = _plan(model, weights, dtype, merge)
+    _write(as_path(path), plan, Ranks(()))
+    _warn_of_differing(sorted(plan.used & {entry.removeprefix(prefix) for entry in source.manifest.differing}))
+
+
+def _warn_of_differing(keys: list[str]) -> None:
+    if keys:
+        warnings.warn(
+            f"These buffers or unsharded parameters differ between the ranks, and the export holds rank 0's: "
+            f"{listing(keys, ', ', 5)}. If every rank's should count, average them first.",
+            stacklevel=3,
+        )
 
 
 @dataclass
@@ -83,6 +103,8 @@ class _Plan:
     dtypes: dict[str, torch.dtype]
     is_adapter: bool
     write_configs: Callable[[Path], None]
+    needed: list[str]  # the model's keys whose values must reach the files, under whatever name
+    used: set[str]  # those that have been read so far
 
     def blanks(self) -> Weights:
         """What the files will hold, in their order."""
@@ -98,6 +120,8 @@ def _plan(model: Any, weights: Weights, dtype: torch.dtype | None, merge: bool) 
             "The model is no PeftModel of a known base, so there is nothing to merge. Leave that out."
         )
     is_adapter = is_peft(model) and not merge
+    weights, used = _watched(weights)
+    needed = _needed(model, weights, merge)
     exact: list[str] = []
     write_configs: Callable[[Path], None] = lambda folder: None
     if is_adapter:
@@ -113,11 +137,48 @@ def _plan(model: Any, weights: Weights, dtype: torch.dtype | None, merge: bool) 
         weights, write_configs, exact = _as_pretrained(model, weights, dtype)
     dtypes = {key: tensor.dtype for key, tensor in weights.items()}
     for key in dtypes:
-        if dtype and dtypes[key].is_floating_point and not any(re.search(pattern, key) for pattern in exact):
+        castable = dtypes[key].is_floating_point and dtypes[key] != tensorfile.DTYPES["F4"]
+        if dtype and castable and not any(re.search(pattern, key) for pattern in exact):
             dtypes[key] = dtype
     if odd := [f"{key} ({kind})" for key, kind in dtypes.items() if kind not in tensorfile.DTYPES.values()]:
         raise CheckpointError(f"Safetensors has no dtype for {listing(odd, ', ', 5)}. Cast it, or use shardwise.save.")
-    return _Plan(weights, dtypes, is_adapter, write_configs)
+    return _Plan(weights, dtypes, is_adapter, write_configs, needed, used)
+
+
+def _watched(weights: Weights) -> tuple[Weights, set[str]]:
+    """The same weights, and a set that gets their keys when they are read.
+
+    Other libraries choose, rename and merge what is written. This shows what they have lost, whatever they do.
+    """
+    used: set[str] = set()
+    tied: dict[int, list[str]] = {}
+    for key, tensor in weights.items():
+        tied.setdefault(id(tensor), []).append(key)
+
+    def watch(keys: list[str]) -> Lazy:
+        tensor, read = weights[keys[0]], reader(weights[keys[0]])
+
+        def noting(box: Box, out: torch.Tensor) -> None:
+            used.update(keys)
+            read(box, out)
+
+        return Lazy.of(tensor.shape, tensor.dtype, noting)
+
+    watched = {identity: watch(keys) for identity, keys in tied.items()}
+    return {key: watched[id(tensor)] for key, tensor in weights.items()}, used
+
+
+def _needed(model: Any, weights: Weights, merge: bool) -> list[str]:
+    keys = list(weights)
+    if is_peft(model) and not merge:
+        keys = adapters.trained_adapter_keys(model)
+    elif merge:
+        base = set(map(id, tensors_of(model.get_base_model())))
+        keys = [key for key, value in state_of(model).items() if id(value) in base]
+    left_out = getattr(model, "_keys_to_ignore_on_save", None) or ()  # a PeftModel gives its base's
+    return [
+        key for key in keys if weights[key].numel() and key.removeprefix("base_model.model." * merge) not in left_out
+    ]
 
 
 def _as_pretrained(
@@ -167,7 +228,7 @@ def _write(path: Path, plan: _Plan, ranks: Ranks) -> None:
                 _prepare(path, plan.is_adapter)
                 staging.mkdir()
                 plan.write_configs(staging)
-        stream = _slabs(plan.weights[key] for key in blanks)
+        stream = (slab for key in blanks for slab in read_slabs(plan.weights[key]))
         failure = None
         try:
             if ranks.rank == 0:
@@ -179,26 +240,22 @@ def _write(path: Path, plan: _Plan, ranks: Ranks) -> None:
         with ranks.step():
             if failure:
                 raise failure
+            if lost := [key for key in plan.needed if key not in plan.used]:
+                raise CheckpointError(
+                    f"transformers or PEFT left these out of the export, so nothing was written: "
+                    f"{listing(lost, ', ', 5)}. Take off any wrapper of your own that changes their names, or keep "
+                    "the model with shardwise.save."
+                )
             if ranks.rank == 0:
                 _commit(staging, path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _slabs(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The tensors' values. Each slab is valid until the next is asked for."""
-    for tensor in tensors:
-        read = reader(tensor)
-        for box in tensorfile.slabs(Box.whole(tensor.shape), tensor.dtype.itemsize):
-            with tensorfile.scratch(box.shape, tensor.dtype) as slab:
-                read(box, slab)
-                yield slab
-
-
 def _prepare(path: Path, is_adapter: bool) -> None:
     if path.is_file():
         raise CheckpointError(f"{path} is a file, and an export is a folder. Choose another path.")
-    for name in (WEIGHTS, INDEX) if is_adapter else (ADAPTER_CONFIG,):
+    for name in ENTRY_POINTS if is_adapter else (ADAPTER_CONFIG,):
         if (path / name).exists():
             raise CheckpointError(
                 f"{path} holds {name}. With an adapter and whole weights in one folder, transformers would put the one "
@@ -229,7 +286,7 @@ def _write_files(folder: Path, blanks: Weights, stream: Iterator[torch.Tensor], 
     for name, group in zip(names, groups, strict=True):
         try:
             with open(folder / name, "xb") as file:
-                file.write(tensorfile.header_of(group, {"format": "pt"}))
+                file.write(tensorfile.header_of(group, {"format": "pt"}, checkpoint=False))
                 for key, blank in group.items():
                     end = file.tell() + blank.nbytes
                     while file.tell() < end:

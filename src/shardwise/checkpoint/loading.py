@@ -75,7 +75,7 @@ def restore(reader: Reader, subjects: Subjects, ranks: Ranks) -> Any:
             job.open_files()
         extra = reader.value("extra")
     if not same_ranks:
-        _warn_of_lost_parameters(reader, states)
+        _warn_of_lost_values(reader, states)
     blanks = [allocate(job.model) for job in models]
     with ranks.step():
         unstored = [job.run(blank) for job, blank in zip(models, blanks, strict=True)]
@@ -92,13 +92,11 @@ def _absent(reader: Reader, kind: str, given: dict[str, Any]) -> list[str]:
     return [f"it has no {noun} named {name!r}, only {names}" for name in given if name not in names]
 
 
-def _warn_of_lost_parameters(reader: Reader, states: dict[str, dict[str, Any]]) -> None:
-    params = {
-        f"models/{name}/{key}" for name in states for key, v in states[name].items() if isinstance(v, nn.Parameter)
-    }
-    if lost := [entry for entry in reader.manifest.differing if entry in params]:
+def _warn_of_lost_values(reader: Reader, states: dict[str, dict[str, Any]]) -> None:
+    loaded = {f"models/{name}/{plain_key(key)}" for name in states for key in states[name]}
+    if lost := [entry for entry in reader.manifest.differing if entry in loaded]:
         warnings.warn(
-            f"These parameters were not sharded and differed between the {reader.ranks} ranks that saved them. "
+            f"These buffers or unsharded parameters differed between the {reader.ranks} ranks that saved them. "
             f"Every rank now gets rank 0's: {listing(lost, ', ', 5)}",
             stacklevel=4,
         )

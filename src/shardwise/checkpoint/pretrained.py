@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,27 +14,36 @@ import torch
 from torch import nn
 
 from shardwise.api import shard
-from shardwise.checkpoint.fitting import refuse
+from shardwise.checkpoint.about import about
+from shardwise.checkpoint.copies import check_copies
+from shardwise.checkpoint.fitting import prefix_hint, refuse
 from shardwise.checkpoint.lazy import Lazy, dense
 from shardwise.checkpoint.manifest import understanding
 from shardwise.checkpoint.optional import require
 from shardwise.checkpoint.ranks import Ranks
-from shardwise.checkpoint.state import state_of, tensors_of
-from shardwise.checkpoint.weights import (
+from shardwise.checkpoint.sources import (
+    ADAPTER_BIN,
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    INDEX,
-    WEIGHTS,
+    ENTRY_POINTS,
+    Source,
     check_is_name,
     find_on_hub,
     no_weights,
     open_weights,
-    stream_into,
+    warn_of_unused,
 )
+from shardwise.checkpoint.state import state_of, tensors_of
+from shardwise.checkpoint.weights import stream_into
 from shardwise.errors import CheckpointError
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant", "state_dict", "output_loading_info")
+_DISTRIBUTING = ("tp_plan", "tp_size", "distributed_config")
+# In a config's JSON: where a copy lies and what wrote it, which may differ between equal models.
+_PROVENANCE = r'"\w*(name_or_path|_version|_commit_hash)": "[^"]*"'
+
+Loaded = tuple[Any, Source]  # a model, and what it was read from
 
 
 def from_pretrained(
@@ -51,7 +61,7 @@ def from_pretrained(
     As from `transformers`, the model comes in evaluation mode. A PEFT adapter gives a `PeftModel` that can train.
 
     Args:
-        name_or_folder: A name on the Hugging Face hub, or a folder with a config and safetensors.
+        name_or_folder: A name on the Hugging Face hub, or a folder with a config and weights.
         model_class: Such as `AutoModelForSequenceClassification`. By default, the class that the config names.
         fresh: The modules or parameters that the files need not hold, such as a new head. They are initialised at
             random. Any other that the files lack is an error.
@@ -62,21 +72,29 @@ def from_pretrained(
     """
     if refused := [name for name in _REFUSED if name in options]:
         raise TypeError(f"from_pretrained does not take `{refused[0]}`: it reads and places the weights itself.")
+    if refused := [name for name in _DISTRIBUTING if options.get(name) is not None]:
+        raise TypeError(
+            f"from_pretrained does not take `{refused[0]}`: transformers would split weights that have not been read. "
+            "For tensor parallelism, build the model on the meta device, apply parallelize_module, shard it with "
+            "init=False and call shardwise.load_weights."
+        )
     sharding = {name: options.pop(name) for name in inspect.signature(shard).parameters if name in options}
     fresh = [fresh] if isinstance(fresh, str) else list(fresh)
     with torch.device("cpu"):
-        model = _lazy_model(name_or_folder, model_class, fresh, options)
+        model, stored = _lazy_model(name_or_folder, model_class, fresh, options)
+        config = re.sub(_PROVENANCE, "", repr(about(model)))
         if peft is not None:
             model = require("peft").get_peft_model(model, peft).eval()
     weights = _hollow_out(model)
     model = shard(model, init=False, **sharding)
     ranks = Ranks(tensors_of(model))
     with ranks.together("load pretrained weights"):
+        check_copies(ranks, stored.files, stored.tensors, config)
         stream_into(model, weights, ranks)
     return model
 
 
-def _lazy_model(source: str | os.PathLike[str], model_class: Any, fresh: list[str], options: dict[str, Any]) -> Any:
+def _lazy_model(source: str | os.PathLike[str], model_class: Any, fresh: list[str], options: dict[str, Any]) -> Loaded:
     """What `transformers` would load, but with lazy tensors for weights."""
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     name = _name_of(source)
@@ -102,9 +120,9 @@ def _find(name: str, hub: dict[str, Any], file: str) -> Path | None:
     return path if (path := Path(name, hub.get("subfolder", ""), file)).exists() else None
 
 
-def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]) -> Any:
+def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]) -> Loaded:
     transformers, find = require("transformers"), functools.partial(_find, name, hub)
-    weights = open_weights(name, **hub)
+    source = open_weights(name, **hub)
     remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", "auto")
     if (config := options.pop("config", None)) is None:
@@ -125,7 +143,7 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
     model, report = kind.from_pretrained(
         None,
         config=config,
-        state_dict=weights,
+        state_dict={key: tensor.clone() for key, tensor in source.tensors.items()},  # which it may write to
         dtype=dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -138,8 +156,14 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
         problems[key] = f"stored with shape {tuple(stored)}, but has {tuple(wanted)} in the model"
     wrong = [key for key in sorted(problems) if not any(f".{part}." in f".{key}." for part in fresh)]
     lines = [f"{key}: {problems[key]}" for key in wrong]
-    refuse(name, lines, f"Check that it is a {kind.__name__}, or list what may start at random in `fresh`.")
-    return model
+    unused = list(report["unexpected_keys"])
+    fix = f"Check that it is a {kind.__name__}, or list what may start at random in `fresh`."
+    if missing := [key for key in wrong if key in report["missing_keys"]]:
+        renamed = [f"{hint} Change them with key_mapping={{pattern: text}}." for hint in prefix_hint(missing, unused)]
+        lines = (renamed or source.stray_hint()) + lines
+    refuse(name, lines, fix)
+    warn_of_unused(f"A {kind.__name__}", unused, "has no place for")
+    return model, source
 
 
 def _choose_class(transformers: Any, wanted: Any, config: Any, remote: dict[str, Any]) -> tuple[Any, Any]:
@@ -159,12 +183,13 @@ def _choose_class(transformers: Any, wanted: Any, config: Any, remote: dict[str,
 
 def _with_adapter(
     name: str, adapter: dict[str, Any], model_class: Any, fresh: list[str], options: dict[str, Any], hub: dict[str, Any]
-) -> Any:
+) -> Loaded:
     peft, transformers = require("peft"), require("transformers")
     find = functools.partial(_find, name, hub)
-    if find(ADAPTER_WEIGHTS) is None:  # PEFT would unpickle a .bin
-        raise no_weights(name, ADAPTER_WEIGHTS)
-    if find("config.json") and (find(WEIGHTS) or find(INDEX)):  # as in transformers, the adapter goes on top of these
+    if (file := find(ADAPTER_WEIGHTS) or find(ADAPTER_BIN)) is None:
+        raise no_weights(name, (ADAPTER_WEIGHTS, ADAPTER_BIN))
+    own = open_weights(file)  # which refuses a pickle of anything but tensors before PEFT opens it
+    if find("config.json") and any(map(find, ENTRY_POINTS)):  # as in transformers, the adapter goes on top of these
         base, base_hub = name, hub
     elif named := adapter.get("base_model_name_or_path"):
         base, base_hub = _name_of(named), {key: hub[key] for key in hub if key not in ("revision", "subfolder")}
@@ -174,14 +199,15 @@ def _with_adapter(
         raise CheckpointError(f"{name} is an adapter that names no base model. Set it in its {ADAPTER_CONFIG}.")
     task = _AUTO_CLASSES.get(adapter.get("task_type") or "")
     fresh = fresh + list(adapter.get("modules_to_save") or ())
-    model = _whole_model(base, model_class or (task and getattr(transformers, task)), fresh, options, base_hub)
+    model, source = _whole_model(base, model_class or (task and getattr(transformers, task)), fresh, options, base_hub)
     with warnings.catch_warnings():  # PEFT only warns, and leaves what is missing at its first value
         warnings.filterwarnings("error", "(?s).*(missing|unexpected) adapter keys", UserWarning)
         try:
             model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu", **hub)
         except UserWarning as misfit:
             refuse(name, [str(misfit)], f"Check that it was trained on {base}, with this {ADAPTER_CONFIG}.")
-    return model.eval()
+    tensors = source.tensors | {f"adapter/{key}": tensor for key, tensor in own.tensors.items()}
+    return model.eval(), Source(source.files + own.files, tensors)
 
 
 _AUTO_CLASSES = {

@@ -8,6 +8,7 @@ import torch
 
 from shardwise.checkpoint import manifest
 from shardwise.checkpoint.folder import is_checkpoint, was_committed
+from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, piece_name, understanding
 from shardwise.checkpoint.tensorfile import DamageError, TensorFile, damaged, stored_as
 from shardwise.checkpoint.values import Where, decode
@@ -28,6 +29,7 @@ class Reader:
                     f"{path} holds a run's checkpoints, one folder a step. Pass one of those, or resume from the "
                     "newest with shardwise.Checkpoints(path).load."
                 )
+            refuse_torch_checkpoint(path, depth=2)
             raise DamageError(
                 f"{path / manifest.NAME} is missing: no shardwise.save to this folder has finished. "
                 "For safetensors weights use shardwise.from_pretrained or shardwise.load_weights."

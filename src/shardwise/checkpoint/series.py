@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import folder, loading, saving
+from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.manifest import Manifest
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
@@ -74,12 +75,7 @@ class Checkpoints:
         with ranks.together("load a checkpoint"):
             saving.settle(ranks)
             with ranks.step():
-                steps = self.steps() if ranks.rank == 0 else []
-                if ranks.rank == 0 and not steps and folder.is_checkpoint(self._path):
-                    raise CheckpointError(
-                        f"{self._path} is one checkpoint, not a folder with one for each step. Open it with "
-                        "shardwise.load, or give Checkpoints the run's folder."
-                    )
+                steps = self._to_resume_from() if ranks.rank == 0 else []
             errors = []
             for step in reversed(ranks.first(steps)):
                 try:
@@ -100,6 +96,22 @@ class Checkpoints:
                     + "\n  ".join(errors)
                 )
             return 0, None
+
+    def _to_resume_from(self) -> list[int]:
+        """The steps, unless resuming from them would pass over work that was saved in another form."""
+        steps = self.steps()
+        if not steps and folder.is_checkpoint(self._path):
+            raise CheckpointError(
+                f"{self._path} is one checkpoint, not a folder with one for each step. Open it with "
+                "shardwise.load, or give Checkpoints the run's folder."
+            )
+        if not steps:
+            refuse_torch_checkpoint(self._path, depth=2)
+        for step in reversed(self._begun()):
+            if step in steps:
+                break
+            refuse_torch_checkpoint(self.path(step))
+        return steps
 
     def _begun(self) -> list[int]:
         found = list(self._path.iterdir()) if self._path.exists() else []

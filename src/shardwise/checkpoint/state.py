@@ -1,5 +1,6 @@
 """Models and optimizers under the names that a checkpoint gives them."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -79,6 +80,22 @@ def unwrap(model: nn.Module) -> nn.Module:
     while isinstance(model, nn.parallel.DistributedDataParallel) or _is_wrapper(model):
         model = next(model.children())
     return model
+
+
+@contextlib.contextmanager
+def without_wrappers(model: nn.Module) -> Iterator[None]:
+    """Take the wrappers out from around submodules meanwhile, so that other libraries see the plain keys as names."""
+    tables = [vars(module)["_modules"] for module in model.modules()]
+    wrapped = [
+        (table, name, it) for table in tables for name, it in table.items() if it is not None and _is_wrapper(it)
+    ]
+    try:
+        for table, name, wrapper in wrapped:
+            table[name] = unwrap(wrapper)
+        yield
+    finally:
+        for table, name, wrapper in wrapped:
+            table[name] = wrapper
 
 
 def _is_wrapper(model: nn.Module) -> bool:

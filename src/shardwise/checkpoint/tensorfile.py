@@ -24,7 +24,8 @@ SLAB_BYTES = 4 << 20  # the most that is copied, cast or sent at once
 _HASH_BYTES = 1 << 19  # small enough to be hashed from the processor's cache
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
-DTYPES = {
+# What version 1 of the checkpoint format stores as itself. It cannot grow.
+_NATIVE = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -42,6 +43,13 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+DTYPES = _NATIVE | {
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,  # torch counts pairs in the last dimension, and safetensors counts values
+}
+_SIX_BITS = ("F6_E2M3", "F6_E3M2")  # torch has no such dtypes, so they are read as a row of bytes
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _spare: list[torch.Tensor] = []
 
@@ -59,8 +67,8 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def stored_as(dtype: torch.dtype, shape: Sequence[int]) -> tuple[torch.dtype, tuple[int, ...]]:
-    """A dtype that safetensors lacks (complex128) is stored as bytes, in one more dimension."""
-    return (dtype, tuple(shape)) if dtype in _CODES else (torch.uint8, (*shape, dtype.itemsize))
+    """A checkpoint stores other dtypes, such as complex128, as bytes in one more dimension."""
+    return (dtype, tuple(shape)) if _CODES.get(dtype) in _NATIVE else (torch.uint8, (*shape, dtype.itemsize))
 
 
 def slabs(box: Box, itemsize: int) -> Iterator[Box]:
@@ -133,12 +141,14 @@ def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def header_of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
+def header_of(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], *, checkpoint: bool = True) -> bytes:
     table: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for name, tensor in tensors.items():
-        dtype, shape = stored_as(tensor.dtype, tensor.shape)
+        dtype, shape = stored_as(tensor.dtype, tensor.shape) if checkpoint else (tensor.dtype, tuple(tensor.shape))
         end = offset + math.prod(shape) * dtype.itemsize
+        if dtype == DTYPES["F4"]:
+            shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
         table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(table, separators=(",", ":")).encode()
@@ -221,10 +231,15 @@ class TensorFile:
             raise damaged(path, f"it has {size} bytes, not {end}")
 
     def _record(self, name: str, entry: Any, base: int) -> Record:
-        if entry["dtype"] not in DTYPES:
-            raise CheckpointError(f"{self.path} stores {name} as {entry['dtype']}. Use weights that are not quantised.")
-        dtype, shape, (start, end) = DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+        code, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if code not in DTYPES and code not in _SIX_BITS:
+            raise CheckpointError(f"{self.path} stores {name} as {code}, an unknown dtype. Upgrade shardwise.")
+        dtype = DTYPES.get(code, torch.uint8)
         counts = all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
+        if counts and code in _SIX_BITS:
+            shape = (math.prod(shape) * 6 // 8,)
+        elif counts and code == "F4":
+            shape = (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else (math.prod(shape) // 2,)
         if not counts or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"the shape of {name} does not match its bytes")
         return Record(dtype, shape, base + start, end - start)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import shardwise
+from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.optional import require
 from shardwise.engine import state
 from shardwise.errors import ShardingError
@@ -120,7 +121,10 @@ class Accelerator(accelerate.Accelerator):
         def load(left_to_accelerate: list[nn.Module], folder: str) -> None:
             files = [Path(folder, f"model{f'_{index}' * bool(index)}.safetensors") for index in range(len(models))]
             unsharded = files[0].exists() or Path(folder, "pytorch_model.bin").exists()
-            if Path(folder, SHARDS).exists() or not unsharded:
+            sharded = Path(folder, SHARDS).exists()
+            if not (sharded or unsharded):
+                refuse_torch_checkpoint(Path(folder))
+            if sharded or not unsharded:
                 shardwise.load(Path(folder, SHARDS), models, optimizers)
                 return
             self._optimizers.extend(prepared)  # `follow` lets them load a whole state

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import shardwise
+from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.optional import is_peft, require
 from shardwise.errors import ShardingError
 from shardwise.integrations._common import SHARDS, is_sharded, options_for_shard
@@ -96,8 +97,13 @@ class Trainer(transformers.Trainer):
     # A checkpoint with no shards is one of `save_only_model`, or of an unsharded run, and is the Trainer's to load.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not Path(resume_from_checkpoint, SHARDS).exists():  # else the weights come with the optimizer's state
+        if Path(resume_from_checkpoint, SHARDS).exists():  # the weights come with the optimizer's state
+            return
+        try:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        except ValueError:  # the Trainer would send the user back to torch's FSDP
+            refuse_torch_checkpoint(Path(resume_from_checkpoint))
+            raise
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not Path(checkpoint, SHARDS).exists():
