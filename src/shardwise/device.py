@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
+import sys
+import threading
 import time
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +38,8 @@ def claim(device: torch.device) -> torch.device:
     if device.type == "cpu":
         return CPU
     module = torch.get_device_module(device.type)
+    if device.type == "mps":
+        raise ShardingError("torch has no collectives for mps devices. Pass device='cpu'.")
     index = device.index
     if index is None:
         index = _bound_index(device.type)
@@ -69,9 +76,73 @@ def _can_pin(kind: str) -> bool:
         return False
 
 
+class SlabLayout:
+    """Where buffers go in slabs of pinned memory.
+
+    torch rounds each pinned allocation up to a power of two, which can nearly double it. So slabs have such sizes, and
+    hold several buffers each.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self._used: list[int] = []
+
+    def place(self, nbytes: int) -> tuple[int, int]:
+        """The slab, which may be a new one, and the offset in it."""
+        nbytes = -(-nbytes // 512) * 512  # aligned for any dtype, and for the copy engines
+        index = next((i for i, size in enumerate(self.sizes) if self._used[i] + nbytes <= size), len(self.sizes))
+        if index == len(self.sizes):
+            # Room for several like it keeps the slab's tail small, and the bound keeps the last slab's small.
+            wanted = max(nbytes, min(8 * nbytes, sum(self.sizes) // 8), 1 << 16)
+            self.sizes.append(1 << (wanted - 1).bit_length())
+            self._used.append(0)
+        self._used[index] += nbytes
+        return index, self._used[index] - nbytes
+
+
+class _PinnedPool:
+    """Each step asks for the sizes that the last one did, so a freed buffer is kept for the next of its size.
+
+    A buffer is reused as soon as it is freed, so its owner waits for the device's copies first. The pool lives as long
+    as any of its buffers.
+    """
+
+    def __init__(self) -> None:
+        self._layout = SlabLayout()
+        self._slabs: list[torch.UntypedStorage] = []
+        self._free: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def take(self, nbytes: int) -> torch.UntypedStorage:
+        index, start = self._free[nbytes].pop() if self._free[nbytes] else self._layout.place(nbytes)
+        self._slabs += map(_pinned_slab, self._layout.sizes[len(self._slabs) :])
+        storage: torch.UntypedStorage = self._slabs[index][start : start + nbytes]  # so torch.save writes no more
+        weakref.finalize(storage, self._give_back, nbytes, (index, start)).atexit = False
+        return storage
+
+    def _give_back(self, nbytes: int, place: tuple[int, int]) -> None:
+        self._free[nbytes].append(place)
+
+
+_pools: weakref.WeakValueDictionary[str, _PinnedPool] = weakref.WeakValueDictionary()
+
+
+def _pinned_slab(nbytes: int) -> torch.UntypedStorage:
+    return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=True).untyped_storage()
+
+
 def host_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host memory that `device` can copy to and from while it computes."""
-    return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=_can_pin(device.type))
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not (nbytes and _can_pin(device.type)):
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    storage = _pools.setdefault(device.type, _PinnedPool()).take(nbytes)
+    return torch.empty(0, dtype=dtype, device=CPU).set_(storage).view(tuple(shape)).data  # no view
+
+
+def release_cache(device: torch.device) -> None:
+    """Give the allocator's unused memory back to the driver, for a library that is about to allocate there."""
+    if empty_cache := getattr(torch.get_device_module(device.type), "empty_cache", None):
+        empty_cache()
 
 
 class Lane:
@@ -150,11 +221,51 @@ class StreamLane(Lane):
                     (_torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor).record_stream(borrower)
 
 
+def _streams_of(device: torch.device) -> Any:
+    module = torch.get_device_module(device.type)
+    return None if getattr(module, "Stream", torch.cpu.Stream) is torch.cpu.Stream else module
+
+
 def new_lane(device: torch.device) -> Lane:
-    streams = torch.get_device_module(device.type)
-    if getattr(streams, "Stream", torch.cpu.Stream) is torch.cpu.Stream:
-        return Lane()
-    return StreamLane(streams, device)
+    return StreamLane(streams, device) if (streams := _streams_of(device)) else Lane()
+
+
+class StallDetector:
+    """Notices that the host is blocked while the device makes no progress, as in `loss.item()` behind a collective.
+
+    It asks the device only once the thread that made it has stood still for a while. So it costs a running program
+    nothing, and stays out of the capture of a CUDA graph, which a call from another thread would end.
+    """
+
+    tick, still_ticks = 0.5, 4
+
+    def __init__(self, stream: Any, device: torch.device) -> None:
+        self.since: float | None = None  # when the stall began, by `time.monotonic`
+        self._stream, self._device, self._thread = stream, device, threading.get_ident()
+
+    def run(self, closed: Callable[[], bool]) -> None:
+        places: deque[object] = deque(maxlen=self.still_ticks)
+        while not closed():
+            time.sleep(self.tick)
+            places.append(self._place())
+            if places.count(places[0]) == self.still_ticks:
+                self.since = time.monotonic()
+                with contextlib.suppress(RuntimeError):  # a broken device raises in the program too
+                    claim(self._device)  # a new thread starts on device 0, and would make a context there
+                    event = self._stream.record_event()
+                    while not (event.query() or closed()):
+                        time.sleep(self.tick)
+                self.since = None
+                places.clear()
+
+    def _place(self) -> object:
+        frame = sys._current_frames().get(self._thread)
+        return frame and (id(frame), frame.f_lasti)
+
+
+def stall_detector(device: torch.device) -> StallDetector | None:
+    """For the current stream. Without streams, the host itself blocks in each wait, where it can be timed."""
+    return StallDetector(streams.current_stream(device), device) if (streams := _streams_of(device)) else None
 
 
 class Clock:

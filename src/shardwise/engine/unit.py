@@ -249,7 +249,12 @@ class Unit:
             theirs.name = ours.name
         for slot in self.slots:
             if id(slot.param) not in memo:  # DTensor's own would copy the mesh and the gradient too
-                local = torch.empty_like(slot.local, pin_memory=self.settings.offload and slot.local.is_pinned())
-                memo[id(slot.param)] = as_parameter(local.copy_(slot.local), _torch.spec_of(slot.param), slot.param)
+                old = slot.local
+                local = (
+                    self.host_empty(old.shape, old.dtype)
+                    if old.is_cpu and self.settings.offload
+                    else torch.empty_like(old)
+                )
+                memo[id(slot.param)] = as_parameter(local.copy_(old), _torch.spec_of(slot.param), slot.param)
             Slot(twin.sections[slot.section.index], slot.name, memo[id(slot.param)], slot.exempt, slot.piece)
         return twin

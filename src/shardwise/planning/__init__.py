@@ -118,7 +118,7 @@ def _sizes(
     gradients = sum(cost.gradient for cost in reduces.values())
     (state, scratch), host = optimizer, 0
     if group.offload:
-        host = shards + gradients + state + scratch
+        host = shards + gradients + state + scratch + costs.pinned_slack(outline.units, group)
         shards = gradients = state = scratch = 0
     shards += outline.buffer_bytes
     posted = [reduces[unit].mailbox for unit in first.reduced] * 2  # two mailboxes take turns, and only grow

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
+from shardwise.device import SlabLayout
 from shardwise.engine.layout import Rows, messages
 from shardwise.planning.hollow import DryRun, Hollow, Layout, Memory
 from shardwise.planning.outline import Unit, Weight
@@ -49,6 +50,17 @@ class ReduceCost(NamedTuple):
 
 def shard_bytes(unit: Unit, group: Group) -> int:
     return sum(group.rows(weight).local_numel * weight.dtype.itemsize for weight in unit.weights)
+
+
+def pinned_slack(units: Sequence[Unit], group: Group) -> int:
+    """What offload's slabs hold beyond the shards and the gradients, which arrive in the opposite order."""
+    weights = [weight for unit in units for weight in unit.weights]
+    weights += [weight for weight in reversed(weights) if weight.trainable]
+    sizes = [group.rows(weight).local_numel * weight.dtype.itemsize for weight in weights]
+    layout = SlabLayout()
+    for nbytes in sizes:
+        layout.place(nbytes)
+    return sum(layout.sizes) - sum(sizes)
 
 
 def gather_cost(unit: Unit, group: Group) -> GatherCost:
