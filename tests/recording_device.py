@@ -8,15 +8,20 @@ Everything still runs at once, so results are right whatever the waits. But each
 - a change to host memory that an asynchronous copy may still be reading.
 
 Host memory that an asynchronous copy fills holds NaN until the host has waited for that copy.
+
+`deadlocks` compares the ranks' collectives, the user's included.
 """
 
 import contextlib
 import functools
+import graphlib
 import threading
 import weakref
+from collections import Counter
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 import toy_device
@@ -25,6 +30,7 @@ from toy_device import aten, on_toy
 races = []
 host_waits = []  # every time that the host has waited for the device, and why
 streams_used = set()
+collectives = []  # in the order of their launches: (group's name, its ranks, operator)
 
 _host_clock = {}  # how far the host knows each stream to have got
 _copies = []  # between host and device, not waited for yet: (access, what to do then)
@@ -46,6 +52,9 @@ class Access(NamedTuple):
 class Event:
     def __init__(self, clock):
         self.clock = dict(clock)
+
+    def query(self):
+        return True
 
     def synchronize(self, why="an event"):
         host_waits.append(why)
@@ -157,7 +166,47 @@ def _cross(access, source, target, non_blocking):
         _copies.append((access, check))
 
 
+def group_of(op, args):
+    """The process group of a collective, or None for any other operator."""
+    if op.namespace == "c10d":
+        return dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    return None
+
+
+def deadlocks():
+    """What would hang NCCL, among the collectives since the last call. Every rank calls this.
+
+    A collective ends only when all its ranks run it, and may wait for any that its rank has launched before: on its
+    stream, through an event, or because the device has no room for both. So those waits must form no cycle.
+    """
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, collectives)
+    collectives.clear()
+    waits, operators = graphlib.TopologicalSorter(), {}
+    for rank, launches in enumerate(by_rank):
+        counts, previous = Counter(), ()
+        for group, ranks, op in launches:
+            counts[group] += 1
+            collective = (group, ranks, counts[group])
+            operators.setdefault(collective, {})[rank] = op
+            waits.add(collective, *previous)
+            previous = (collective,)
+    found = [
+        f"unmatched collective: number {number} of group {group} is {ops}"
+        for (group, ranks, number), ops in operators.items()
+        if len(ops) < len(ranks) or len(set(ops.values())) > 1
+    ]
+    try:
+        waits.prepare()
+    except graphlib.CycleError as cycle:
+        names = (f"{min(operators[one].values())} number {one[2]} of group {one[0]}" for one in cycle.args[1])
+        found.append(f"cycle of waits: {', '.join(names)}")
+    return found
+
+
 def compute(op, *args, **kwargs):
+    if group := group_of(op, args):
+        collectives.append((group.group_name, tuple(dist.get_process_group_ranks(group)), op.name()))
     access = current_stream().enqueue(op.name())
     _touch((args, kwargs), access, writes=False)
     result = toy_device.compute_on_host(op, *args, **kwargs)

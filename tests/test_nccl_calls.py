@@ -1,7 +1,9 @@
 """What the engine asks of NCCL, asked of real Gloo groups, which offer the same calls."""
 
 import os
+import socket
 import threading
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -10,10 +12,11 @@ import torch.distributed as dist
 
 import shardwise
 import toy_device
-from harness import outcomes
-from parity import Checks, Stack, batch, pair, train_both
+from harness import outcomes, run
+from parity import TRANSPORTS, Checks, Stack, backprop, batch, pair, train_both
 from shardwise import _torch, device
 from shardwise.engine.registry import close_gates, gate_for
+from shardwise.transport import links
 from shardwise.transport.c10d import Transport
 from shardwise.transport.team import Team
 
@@ -56,6 +59,25 @@ def a_reduce_is_one_launch_a_dtype_and_leaves_its_sources_alone(rank, world, _):
             own = (scale * sum(values(r, *shape) for r in range(world)))[rank * len(chunk) :][: len(chunk)]
             torch.testing.assert_close(chunk[: len(own)], own)
             assert torch.equal(source, values(rank, *shape))
+
+
+@checks
+def every_name_of_nccl_coalesces_and_averages(rank, world, _):
+    for backend in ("nccl2", "nccl-legacy", "nccl-lazy"):
+        transport, sources = Transport(dist.group.WORLD, backend), [torch.ones(world), torch.ones(world)]
+        with mock.patch.object(_torch, "reduce_scatter_single", wraps=_torch.reduce_scatter_single) as spy:
+            made = launches(lambda: transport.reduce_scatter(sources, [torch.empty(1), torch.empty(1)], 1 / world))  # noqa: B023
+        assert made == ["reduce_scatter_tensor_coalesced_"] and spy.call_args.kwargs["op"] == dist.ReduceOp.AVG
+
+
+@checks
+def the_cache_is_emptied_before_an_all_to_all_connects_new_ranks(rank, world, _):
+    team = Team((0, 1, 2), torch.device("cpu"))
+    with mock.patch.object(torch.cpu, "empty_cache", create=True) as empty_cache:
+        for shift, calls in [(1, 1), (1, 1), (2, 2), (1, 2)]:
+            sizes = ([int(other == (rank + way * shift) % world) for other in range(world)] for way in (-1, 1))
+            team.all_to_all(got := torch.empty(1), torch.tensor([float(rank)]), *sizes).wait()
+            assert (got.item(), empty_cache.call_count) == ((rank - shift) % world, calls)
 
 
 @checks
@@ -105,8 +127,8 @@ def the_engines_groups_are_not_split_off_a_bound_default_group(rank, world, _):
 @checks
 def all_groups_are_aborted_at_once(rank, world, _):
     team = Team((0, 1, 2), torch.device("cpu"))
-    team.subgroup((rank,))
-    both = threading.Barrier(3, timeout=20)  # as with NCCL, neither abort ends before the other has begun
+    pairs = [team.subgroup(ranks) for ranks in [(0, 1), (0, 2), (1, 2)] if rank in ranks]
+    both = threading.Barrier(len(pairs) + 2, timeout=20)  # as with NCCL, no abort ends before the others have begun
     with mock.patch.object(_torch, "abort_group", lambda *_: both.wait()):
         dist.barrier()
         team.watch.fail("a test")
@@ -138,11 +160,43 @@ def a_rank_takes_the_device_that_the_user_chose_or_else_its_own(rank, world, _):
     ]
     with pytest.raises(shardwise.ShardingError, match="Local rank 3 has no device"):
         claimed(count=2)
+    with pytest.raises(shardwise.ShardingError, match="mps.*device='cpu'"):
+        shardwise.shard(Stack(), device="mps")
 
 
 @pytest.mark.parametrize("name", checks.names)
 def test_on_three_ranks(name):
     checks.verify(name, "c10d")
+
+
+def train_under_torchs_checks(rank, world):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=45))
+    assert _torch.group_timeout(dist.group.WORLD).seconds == 45
+    for transport in TRANSPORTS:
+        plain, model = pair(transport=transport)  # `full_tensor` itself fails here in torch 2.11
+        for one in (plain, model):
+            backprop(one, batch(0))
+        torch.testing.assert_close(model.first.weight.grad.to_local(), plain.first.weight.grad.chunk(world)[rank])
+    buffers = [torch.full((world,), float(rank)) for _ in range(2)]
+    Transport(dist.group.WORLD, "nccl").all_gather(buffers)()
+    return [buffer.tolist() for buffer in buffers]
+
+
+def test_torch_distributed_debug_may_be_detail():
+    assert run(train_under_torchs_checks, group=False) == [[[0, 1], [0, 1]]] * 2
+
+
+def test_an_interface_is_offered_by_its_ipv6_addresses_too(monkeypatch):
+    table = [
+        "fd000000000000000000000000000007 02 40 00 80 fabric0",
+        "fe800000000000000000000000000007 02 40 20 80 fabric0",
+        "fd000000000000000000000000000008 03 40 00 80 other0",
+    ]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "fabric0")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setattr(links, "open", mock.mock_open(read_data="\n".join(table)), raising=False)
+    assert links._own_addresses() == ["fd00::7", socket.gethostname()]
 
 
 def exit_in_a_forward(rank, world):

@@ -81,6 +81,7 @@ def found_races():
 def assert_ordered(rank, world, *args, **options):
     waits = train(rank, world, *args, **options)
     assert found_races() == []
+    assert recording_device.deadlocks() == []
     assert len(recording_device.streams_used) >= 2
     assert options.get("offload") or waits == [], "the host waited for the device in a steady step"
 

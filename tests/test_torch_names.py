@@ -157,6 +157,20 @@ def test_dtensors_can_be_made_opened_and_laid_over_joined_meshes():
     run(dtensors, world=4)
 
 
+def fail_in_backward(rank, world):
+    calls, x = [], torch.ones(2, requires_grad=True)
+    _torch.on_backward_error(lambda: calls.append(_torch.in_backward()))
+    x.sum().backward()
+    x.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        checkpoint(lambda y: x * y, torch.ones(2, requires_grad=True), use_reentrant=True).sum().backward()
+    return calls
+
+
+def test_only_the_outermost_backward_reports_its_error():
+    assert run(fail_in_backward, world=1, group=False) == [[False]]
+
+
 def groups(rank, world):
     assert (_torch.backend_for(dist.group.WORLD, CPU), _torch.group_timeout(dist.group.WORLD).seconds) == ("gloo", 45)
     if rank == 0:
@@ -173,6 +187,9 @@ def groups(rank, world):
     with pytest.raises(RuntimeError):
         group.recv([part], 2 - rank, 0).wait()
     assert _torch.has_hung_up(group, 2 - rank)
+    assert not _torch.checks_collectives() and _torch.groups_on(CPU) == []
+    _torch.abort_world()
+    assert not dist.is_initialized()
 
 
 def test_a_private_group_needs_only_its_ranks_and_can_be_aborted():

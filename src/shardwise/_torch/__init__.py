@@ -10,6 +10,7 @@ from shardwise._torch.autograd import (
     gradient_hooks,
     in_backward,
     mark_as_not_the_users,
+    on_backward_error,
     outside_user_modes,
     pop_saved_hooks,
     priority,
@@ -44,10 +45,13 @@ from shardwise._torch.gradients import (
 )
 from shardwise._torch.groups import (
     abort_group,
+    abort_world,
     all_gather_single,
     backend_for,
+    checks_collectives,
     coalesced,
     group_timeout,
+    groups_on,
     has_hung_up,
     private_group,
     reduce_scatter_single,

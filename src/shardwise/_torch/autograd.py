@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils import _python_dispatch
+
+from shardwise._torch.dynamo import never_compiled_itself
 
 push_saved_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
@@ -43,6 +46,22 @@ def backward_has_targets() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward has succeeded. If it fails, the callback is dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def on_backward_error(callback: Callable[[], None]) -> None:
+    """From now on, call this on the caller's thread before a backward raises there. torch has no hook for it."""
+
+    @never_compiled_itself
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+        except BaseException:
+            if not in_backward():
+                callback()
+            raise
+
+    cast(Any, torch.autograd)._engine_run_backward = run_backward
 
 
 def priority(node: Any) -> int:

@@ -26,8 +26,10 @@ def coalesced(group: dist.ProcessGroup) -> Iterator[None]:
         distributed_c10d._world.pg_coalesce_state.pop(group, None)
 
 
-def private_group(ranks: Sequence[int], backend: str, store: Store, timeout: timedelta) -> dist.ProcessGroup:
-    """A new process group that only its own ranks need to ask for. It connects at its first use if the backend can.
+def private_group(
+    ranks: Sequence[int], backend: str, store: Store, timeout: timedelta, device: torch.device | None = None
+) -> dist.ProcessGroup:
+    """A new process group that only its own ranks need to ask for. Without `device`, NCCL guesses one since torch 2.15.
 
     `new_group(use_local_synchronization=True)` can hang for two reasons. It names the group after a count of groups
     that need not be the same on all its ranks. And if the default group is bound to a device, NCCL splits that one,
@@ -39,7 +41,9 @@ def private_group(ranks: Sequence[int], backend: str, store: Store, timeout: tim
     arguments = len(ranks), ranks.index(world.rank()), list(ranks), dist.Backend(backend), store
     bound, world.bound_device_id = world.bound_device_id, None
     try:
-        group, _ = c10d._new_process_group_helper(*arguments, name, timeout=timeout, group_desc="shardwise")
+        group, _ = c10d._new_process_group_helper(
+            *arguments, name, timeout=timeout, device_id=device, group_desc="shardwise"
+        )
     finally:
         world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
@@ -54,10 +58,27 @@ def backend_for(group: dist.ProcessGroup, device: torch.device) -> str | None:
     return served.get(device.type)
 
 
+def groups_on(device: torch.device) -> list[dist.ProcessGroup]:
+    """This process's groups whose collectives are queued on the device, where a lost rank holds them for ever."""
+    groups = list(distributed_c10d._world.pg_names)
+    return [group for group in groups if backend_for(group, device) not in (None, "gloo", "fake")]
+
+
+def checks_collectives() -> bool:
+    """Whether TORCH_DISTRIBUTED_DEBUG=DETAIL has put a wrapper around each backend."""
+    return torch._C._distributed_c10d.get_debug_level() == torch._C._distributed_c10d.DebugLevel.DETAIL
+
+
+def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Without that wrapper, which in torch 2.11 hides options and drops aborts."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
     for device in group._device_types:
         with contextlib.suppress(AttributeError, RuntimeError):
-            return cast(timedelta, cast(Any, group._get_backend(device)).options._timeout)
+            return cast(timedelta, _backend(group, device).options._timeout)
     return dist.constants.default_pg_timeout
 
 
@@ -72,10 +93,17 @@ def has_hung_up(group: dist.ProcessGroup, rank: int) -> bool:
     return False
 
 
+def abort_world() -> None:
+    """Abort and forget every process group, in one call that needs no thread and no other rank."""
+    distributed_c10d._abort_process_group()
+
+
 def abort_group(group: dist.ProcessGroup, backend: str) -> None:
     """Make every operation that is waiting in the group fail. Any thread may call this."""
     if backend != "gloo":
         group.abort()
+        for device in group._device_types if checks_collectives() else ():
+            _backend(group, device).abort()
         return
     # Gloo's abort does nothing, but a receive that times out closes all the group's connections.
     for peer in range(group.size()):

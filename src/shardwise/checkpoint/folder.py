@@ -21,7 +21,7 @@ from shardwise.checkpoint.tensorfile import checksum, read_header
 from shardwise.errors import CheckpointError
 
 _TICKETS = (".ticket", ".claimed")  # in the order in which a ticket has these names
-_VISIBLE_SECONDS = 5  # network file systems take a moment to show one host what another has made
+_VISIBLE_SECONDS = 65  # NFS remembers for up to a minute that a folder was missing
 
 
 class Draft:

@@ -9,7 +9,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint import tensorfile
@@ -63,6 +62,6 @@ def _gather(gate: Gate, message: torch.Tensor, tensor: DTensor, box: Box, out: t
             nothing, none = message.new_empty(0), [0] * gate.size
             sides = (message[:used], nothing, sizes, none) if gate.rank == 0 else (nothing, message[:used], none, sizes)
             with gate.team.watch.waiting("export a model"):
-                dist.all_to_all_single(*sides, group=gate.group)
+                gate.team.all_to_all(*sides).wait()
         for part, slot in arriving:
             part.inside(box).of(out).copy_(slot)

@@ -42,7 +42,7 @@ from shardwise.transport.team import Team
 _DIVERGENT, _MOVED, _FLAG_BITS = 1, 2, 2
 TRACES_SHARED = 4  # at most this many ranks' paths go into a plan, however many ranks there are
 SETTLE_AFTER = 2.0  # seconds after an error, by when a process that it ends is gone
-FAILED_CALL_PATIENCE = 20.0  # seconds for which a rank that failed in a collective call waits for the others
+FAILED_CALL_PATIENCE = 20.0  # seconds for which a rank that has failed waits for the others
 
 
 class Gate:
@@ -270,7 +270,9 @@ class Gate:
     def abandon(self, failure: str) -> None:
         """An error has ended this rank's pass. The others hear of it at its next call, or after a moment.
 
-        Telling them at once could block, and so hide the traceback of an error that nobody catches.
+        Telling them at once could block, and so hide the traceback of an error that nobody catches. A device cannot
+        put it off: the loop's next collective would be queued before those of the pass here, and behind them on the
+        other ranks. So there a thread finishes the pass now, and this call waits for it for a limited time.
         """
         if self._refused or self.abandoned:
             return
@@ -281,6 +283,10 @@ class Gate:
         timer.daemon = True
         self._abandoned = (failure, timer)
         timer.start()
+        if self.device.type != "cpu":
+            now = threading.Thread(target=self._settle, args=[torch.OutOfMemoryError], daemon=True)
+            now.start()
+            now.join(FAILED_CALL_PATIENCE)
 
     @property
     def abandoned(self) -> bool:
@@ -295,26 +301,28 @@ class Gate:
                 raise error
         self.team.watch.check_results()
 
-    def _settle(self) -> None:
+    def _settle(self, *retry_after: type[Exception]) -> None:
         with self._settling:
             if self._abandoned is None:
                 return
             failure, timer = self._abandoned
-            timer.cancel()
             try:
-                self._fail(failure)
+                self._fail(failure, *retry_after)
             except RankError as error:
                 self._deferred = error
+            except retry_after:  # the loop may yet free some memory
+                return
+            timer.cancel()
             self._abandoned = None
 
-    def _fail(self, failure: str) -> None:
+    def _fail(self, failure: str, *retry_after: type[Exception]) -> None:
         try:
             device.claim(self.device)  # a timer's thread starts on device 0, and would make a context there
             with _torch.outside_user_modes(), torch.no_grad():
                 self.end(failure=failure)
-        except RankError:
-            raise
         except Exception as error:
+            if isinstance(error, (RankError, *retry_after)):
+                raise
             self.team.watch.fail(f"The job cannot go on: {self._own_name()} failed ({failure}), and again: {error}")
             raise RankError(f"This rank could not recover from {failure}: {error}") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -59,6 +60,7 @@ class Passes:
         self._suspended: Activity | None = None  # a method's, while a backward runs inside it
         self._gates: dict[Gate, None] = {}  # those at which the pass has begun
         self._backward: weakref.ref[Callable[[], None]] | None = None
+        self._failing = threading.RLock()
         self._lap: set[object] = set()  # the modules that the outermost method has called in this round
         self._since_backward: set[int] = set()
         self._priority: int | None = None
@@ -120,6 +122,8 @@ class Passes:
         """Take the running pass to this gate, whether or not it will need anything there."""
         if gate not in self._gates:
             assert self._activity is not None
+            if gate.device.type != "cpu":  # the device's autograd thread may drop a failed backward too late
+                _torch.on_backward_error(self._backward_raises)
             gate.begin(self._activity, divergent)
             self._gates[gate] = None
         return gate
@@ -146,7 +150,7 @@ class Passes:
             self._backward_failed(self._backward)
         self.recall()
         for gate in all_gates():
-            if gate.abandoned:
+            if gate.abandoned or gate.team.spoiled:
                 gate.recover()
 
     def recall(self, borrowers: Iterable[object] | None = None) -> None:
@@ -221,6 +225,8 @@ class Passes:
         self.held = {section: call for section, call in self.held.items() if call.pins}
         self._listed.clear()
         self._lap.clear()
+        if isinstance(error, torch.OutOfMemoryError):  # its frames hold the activations, and the gates need room
+            traceback.clear_frames(error.__traceback__)
         for gate in gates:
             gate.abandon(summary(error) if error else "an error")
 
@@ -251,9 +257,13 @@ class Passes:
         _torch.after_backward(finish)
 
     def _backward_failed(self, backward: object) -> None:
-        if backward is self._backward:
-            self._backward, self._activity = None, self._suspended
-            self._abandon(None)
+        with self._failing:
+            if backward is not None and backward is self._backward:
+                self._backward, self._activity = None, self._suspended
+                self._abandon(None)
+
+    def _backward_raises(self) -> None:
+        self._backward_failed(self._backward)
 
     def _reduce(self, flow: Flow, grads: dict[int, Tensor]) -> tuple[Reduce, int] | None:
         unit = flow.unit

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -112,9 +111,7 @@ class Router:
         for slot, tensor in outgoing.slots():
             slot.copy_(tensor)
         # All-to-all is the one collective that moves no needless byte on any backend.
-        work = dist.all_to_all_single(
-            incoming.data, outgoing.data, incoming.sizes, outgoing.sizes, group=self.gate.group, async_op=True
-        )
+        work = self.gate.team.all_to_all(incoming.data, outgoing.data, incoming.sizes, outgoing.sizes)
         outgoing.parcels.clear()
 
         def finish(keep_alive: Tensor = outgoing.data) -> None:

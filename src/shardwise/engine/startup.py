@@ -18,6 +18,7 @@ from shardwise.engine.registry import close_gates, gate_of_mesh, gate_of_ranks
 from shardwise.errors import ShardingError
 from shardwise.transport.links import host_identity
 from shardwise.transport.roll_call import roll_call
+from shardwise.transport.team import is_crashing
 
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # from srun and mpirun
 
@@ -55,12 +56,13 @@ def natural_device(model: nn.Module) -> torch.device:
 
 def _start_process_group(where: torch.device, offload: bool) -> None:
     backend = dist.Backend.default_device_backend_map.get(where.type, "gloo")
+    bound = None if backend == "gloo" else where  # or NCCL guesses the device
     if offload and backend != "gloo":  # stock clipping then communicates on the host
         backend = f"cpu:gloo,{where.type}:{backend}"
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(rendezvous("env://"))
         store = roll_call(store, rank, range(size), store.timeout.total_seconds())
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
     elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ShardingError("WORLD_SIZE is set but RANK is not. Start the ranks with torchrun.")
     elif "WORLD_SIZE" not in os.environ and (name := next(filter(_counts_several, _TASK_COUNTS), None)):
@@ -69,7 +71,7 @@ def _start_process_group(where: torch.device, offload: bool) -> None:
             "the ranks with torchrun, or set WORLD_SIZE=1 if they are meant to."
         )
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)  # type: ignore[attr-defined]
     atexit.register(_stop_process_group, dist.group.WORLD)
 
 
@@ -80,8 +82,8 @@ def _counts_several(name: str) -> bool:
 
 def _stop_process_group(world: object) -> None:
     close_gates()
-    if dist.group.WORLD is world:
-        dist.destroy_process_group()
+    if dist.group.WORLD is world:  # under NCCL, destroying waits for the other ranks, which may be waiting for this one
+        (_torch.abort_world if is_crashing() else dist.destroy_process_group)()
 
 
 def grid_for(gate: Gate, mesh: DeviceMesh | None, *, hybrid: bool, split: bool, share_memory: bool) -> Grid:

@@ -34,8 +34,9 @@ class Transport:
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
-        self.coalesces = backend in ("nccl", "xccl")
-        self.averages = backend == "nccl"  # it scales before it sums, where others may sum first and overflow
+        checked = _torch.checks_collectives()  # torch 2.11's checks know no coalesced gather
+        self.coalesces = backend.startswith(("nccl", "xccl")) and not checked  # also nccl2, nccl-legacy and nccl-lazy
+        self.averages = backend.startswith("nccl")  # it scales before it sums, where others may sum first and overflow
 
     def map(self, nbytes: int) -> Mapping | None:
         """Memory that all the ranks can read and write, if this transport has any."""

@@ -115,6 +115,9 @@ def _own_addresses() -> list[str]:
         with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             answer = fcntl.ioctl(probe, 0x8915, struct.pack("256s", interface.encode()))  # SIOCGIFADDR
             found.append(socket.inet_ntoa(answer[20:24]))
+        with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+            rows = (row for row in map(str.split, table) if row[5] == interface and row[3] != "20")  # not link-local
+            found += [socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])) for row in rows]
     if master := os.environ.get("MASTER_ADDR"):
         with contextlib.suppress(OSError):
             family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]

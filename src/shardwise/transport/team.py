@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from datetime import timedelta
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise.device import release_cache, stall_detector
 from shardwise.transport import links
 from shardwise.transport.roll_call import roll_call
 from shardwise.transport.watch import Watch, name_ranks
@@ -28,7 +30,7 @@ class Team:
     """
 
     def __init__(self, ranks: tuple[int, ...], device: torch.device) -> None:
-        world = dist.group.WORLD
+        world = self._world = dist.group.WORLD
         assert world is not None
         self.ranks = ranks
         self.rank = ranks.index(dist.get_rank())
@@ -39,6 +41,7 @@ class Team:
         self.on_abort: list[Callable[[], None]] = []
         self._timeout = _torch.group_timeout(world)
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._paired: set[tuple[int, int]] = set()  # (direction, rank) that an all-to-all has used
         seconds = self._timeout.total_seconds()
         connects = self.size > 1 and self.backend != "fake"
         self._store = world.get_group_store()
@@ -51,16 +54,31 @@ class Team:
         else:  # the fake backend's other ranks do not exist, and agree with everything
             self._tree, alarms = links.Tree(), links.Tree()
             self._speaks_for = (1 << self.size) - 1
-        self.watch = Watch(alarms, self.rank, ranks, seconds, self._abort)
+        self.watch = Watch(alarms, self.rank, ranks, seconds, self._abort, stall_detector(device))
 
     def subgroup(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
         """The team's own process group over these ranks. The first call is a collective call of theirs."""
+        if len(ranks) == 1 < self.size:  # nothing is sent there, and a communicator would take device memory
+            return dist.ProcessGroup(0, 1)  # type: ignore[call-arg]
         if ranks not in self._groups:
+            bound = None if self.backend in ("gloo", "fake") or self.device.type == "cpu" else self.device
             # The watch raises at the timeout, and knows more than the backend does, so the backend's comes later.
             timeout = self._timeout + timedelta(seconds=30)
             with _threads_wait_their_turn() if self.backend == "gloo" else contextlib.nullcontext():
-                self._groups[ranks] = _torch.private_group(ranks, self.backend, self._store, timeout)
+                self._groups[ranks] = _torch.private_group(ranks, self.backend, self._store, timeout, bound)
         return self._groups[ranks]
+
+    def all_to_all(
+        self, into: torch.Tensor, source: torch.Tensor, sizes_in: list[int], sizes_out: list[int]
+    ) -> dist.Work:
+        """Launch one. The sizes are how much comes from each rank, and how much goes to each."""
+        pairs = {
+            (way, rank) for way, sizes in enumerate((sizes_in, sizes_out)) for rank, size in enumerate(sizes) if size
+        }
+        if not pairs <= self._paired:  # NCCL connects each pair at its first message, outside torch's allocator
+            release_cache(self.device)
+            self._paired |= pairs
+        return dist.all_to_all_single(into, source, sizes_in, sizes_out, self.group, async_op=True)  # type: ignore[no-any-return]
 
     def exchange(self, value: V, what: str, bits: int = 0) -> tuple[dict[V, int], int]:
         """One small message up the tree and down again.
@@ -112,9 +130,15 @@ class Team:
     def name(self, members: int) -> str:
         return name_ranks(members, self.ranks)
 
+    @property
+    def spoiled(self) -> bool:
+        """Whether an optimizer step that was queued on the device may have run on an aborted collective's output."""
+        return self.device.type != "cpu" and self.watch.aborted
+
     def close(self, mid_pass: bool = False) -> None:
         # The other ranks' devices may be running collectives that this rank will now never join.
-        self.watch.close(fault=mid_pass and self.device.type != "cpu")
+        failed = mid_pass or self.watch.failed or (is_crashing() and dist.group.WORLD is self._world)
+        self.watch.close(fault=failed and self.device.type != "cpu")
         for link in self._tree.links:
             link.close()
 
@@ -123,12 +147,23 @@ class Team:
             link.close()
         for abort in self.on_abort:
             abort()
-        # All at once: NCCL's abort waits for the whole device, which another group's kernel may be holding.
-        first, *others = self._groups.values()
-        for group in others:
-            with contextlib.suppress(RuntimeError):  # some versions of Python start no thread once it is exiting
-                threading.Thread(target=_torch.abort_group, args=(group, self.backend), name="shardwise-abort").start()
-        _torch.abort_group(first, self.backend)
+        # The user's groups too: a rank may be blocked in one of them, and their kernels hold up the same streams.
+        theirs = _torch.groups_on(self.device) if self.backend != "gloo" and dist.group.WORLD is self._world else []
+        groups = dict.fromkeys([*self._groups.values(), *theirs])
+        threads = [threading.Thread(target=_torch.abort_group, args=(group, self.backend)) for group in groups]
+        try:  # all at once: NCCL's abort waits for the whole device, which another group's kernel may be holding
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except RuntimeError:  # Python 3.12 starts no thread once it is exiting
+            if theirs:
+                _torch.abort_world()
+
+
+def is_crashing() -> bool:
+    """Whether an exception has gone uncaught. For code that runs as the interpreter exits."""
+    return hasattr(sys, "last_value")
 
 
 def _lowest(members: int) -> int:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
+from shardwise.device import StallDetector
 from shardwise.errors import RankError
 from shardwise.transport.links import Link, Tree
 
@@ -44,7 +45,16 @@ class Watch:
 
     warn_after = 60.0  # seconds; one value for the process
 
-    def __init__(self, tree: Tree, rank: int, ranks: Sequence[int], timeout: float, abort: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        rank: int,
+        ranks: Sequence[int],
+        timeout: float,
+        abort: Callable[[], None],
+        stall: StallDetector | None,
+    ) -> None:
+        self._stall = stall
         self._timeout = timeout
         self._rank, self._ranks = rank, ranks
         self._links = tree.links
@@ -52,7 +62,7 @@ class Watch:
         self._verdict: tuple[int, str] | None = None  # why the job cannot go on
         self._decided = threading.Event()
         self._decided_at = 0.0
-        self._aborted = self._closed = False
+        self.aborted = self._closed = False
         self._raised = False  # the verdict has stopped some work on this rank
         self._waiting: tuple[str, float] | None = None
         self._next_warning = (0.0, 0.0)  # for the wait that began at [0]
@@ -63,16 +73,23 @@ class Watch:
         self._thread = threading.Thread(target=self._run, name="shardwise-watch", daemon=True)
         if self._links:
             self._thread.start()
+            if stall:  # on a thread of its own, since a call to a stuck device can block
+                threading.Thread(target=stall.run, args=[lambda: self._closed], daemon=True).start()
 
     def check(self) -> None:
         """Before work that needs the other ranks."""
         if self._verdict:
             raise self._error(self._verdict[1])
 
+    @property
+    def failed(self) -> bool:
+        """A rank that has finished spoils nothing, unless it was still needed."""
+        return self._verdict is not None and (self._verdict[0] == _FAULT or self.aborted or self._raised)
+
     def check_results(self) -> None:
-        """Before using what has arrived. A rank that has finished spoils none of it, unless it was still needed."""
-        if self._verdict and (self._verdict[0] == _FAULT or self._aborted or self._raised):
-            raise self._error(self._verdict[1])
+        """Before using what has arrived."""
+        if self.failed:
+            self.check()
 
     def _error(self, reason: str) -> RankError:
         self._raised = True
@@ -104,8 +121,8 @@ class Watch:
             link.close()
         if self._thread.is_alive():
             self._thread.join(2 * TICK)
-        if fault and not self._aborted:  # or destroying the process groups would wait for collectives that cannot end
-            self._aborted = True
+        if fault and not self.aborted:  # or destroying the process groups would wait for collectives that cannot end
+            self.aborted = True
             self._abort()
 
     def _run(self) -> None:
@@ -151,14 +168,22 @@ class Watch:
 
     def _look_at_clock(self) -> None:
         now, waiting = time.monotonic(), self._waiting
+        stalled = self._stall.since if self._stall else None
         if self._verdict:
             # After a fault, abort even if nothing of ours waits: a GPU rank blocks elsewhere, in `loss.item()`.
             due = self._verdict[0] == _FAULT or (waiting and now - max(waiting[1], self._decided_at) > GRACE)
-            if due and not self._aborted:
-                self._aborted = True
+            # A busy device may not need the rank that has left, so it gets longer.
+            due = due or (stalled is not None and now - max(stalled, self._decided_at) > Watch.warn_after)
+            if due and not self.aborted:
+                self.aborted = True
+                if self._stall:  # a collective of the user's now ends with no word of the cause
+                    log.error("rank %d aborts its collectives. %s", self._ranks[self._rank], self._verdict[1])
                 self._abort()
             return
         what, since = waiting or ("", now)
+        timed = bool(what)  # the device may be in a collective of the user's, which has a timeout of its own
+        if stalled and not timed:
+            what, since = "a wait for its device", stalled
         long = bool(what) and now - since > min(Watch.warn_after, self._timeout, 20) / 4
         own = {what: 1 << self._rank} if long else {}
         for link in self._links:
@@ -170,7 +195,7 @@ class Watch:
             return
         if self._next_warning[0] != since:
             self._next_warning = (since, Watch.warn_after)
-        if now - since > self._timeout:
+        if timed and now - since > self._timeout:
             self.fail(f"Timed out after {self._timeout:.0f} s, the process group's timeout, {self._facts(own)}")
         elif now - since > self._next_warning[1]:
             self._next_warning = (since, 2 * self._next_warning[1])
@@ -193,7 +218,7 @@ class Watch:
             missing &= ~members
         where = "; ".join(f"{name_ranks(members, self._ranks)}: {what}" for what, members in list(waiters.items())[:8])
         if not missing:
-            return f"waiting for the network, since every rank is waiting ({where})."
+            return f"waiting for the network or a device, since every rank is waiting ({where})."
         return (
             f"waiting for {name_ranks(missing, self._ranks)}, which may be slow, or blocked in a collective that is "
             f"not shardwise's. Waiting are {where}."

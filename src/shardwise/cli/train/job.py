@@ -44,7 +44,7 @@ def work(args: Namespace) -> int:
             if args.out:
                 recipe.export(model, args.out, corpus.has_chats)
             _report(trainer, args.out)
-    dist.barrier()  # so that no rank's exit ends one that is still writing
+    trainer.over_ranks(0)  # so that no rank's exit ends one that is still writing
     dist.destroy_process_group()
     return 128 + stop_signal if stop_signal else 0
 
@@ -112,7 +112,7 @@ def _train(args: Namespace, trainer: Trainer) -> int:
                 metrics.add(step=step, loss=loss, grad_norm=norm, lr=lr, tokens_per_second=round(speed))
 
             # A signal reaches the ranks at different moments, and they must stop after the same step.
-            stop = int(trainer.over_ranks(max(requests, default=0), dist.ReduceOp.MAX))
+            stop = int(trainer.over_ranks(max(requests, default=0), max))
             if checkpoints and (stop or step == steps or step % args.save_every == 0):
                 extra = {"position": position, "scaler": trainer.scaler.state_dict()}
                 checkpoints.save(step, trainer.model, trainer.optimizer, extra=extra)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ import shardwise
 from shardwise.cli.train.corpus import IGNORED, Corpus
 from shardwise.cli.train.recipe import Recipe
 from shardwise.cli.usage import UsageError
+from shardwise.engine.registry import gate_for
 
 
 class Trainer:
@@ -72,15 +73,13 @@ class Trainer:
         state = [value for values in self.optimizer.state.values() for value in values.values()]
         tensors = [*self.model.parameters(), *self.parameters, *state]  # a gradient is the size of its parameter
         held = sum(t.to_local().nbytes if isinstance(t, DTensor) else t.nbytes for t in tensors)
-        return self.over_ranks(held, dist.ReduceOp.MAX), sum(t.numel() * t.itemsize for t in tensors)
+        return self.over_ranks(held, max), sum(t.numel() * t.itemsize for t in tensors)
 
-    def over_ranks(self, value: Tensor | float, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> float:
-        result = torch.as_tensor(value, dtype=torch.float32, device=self.device)
-        try:
-            dist.all_reduce(result, op)
-        except RuntimeError as error:
-            raise shardwise.RankError(f"Rank {self.rank} lost contact with another rank: {error}") from None
-        return result.item()
+    def over_ranks(self, value: Tensor | float, combine: Callable[[list[float]], float] = sum) -> float:
+        """By a host message, which names a rank that is gone where a collective would hang or give garbage."""
+        gate = gate_for(self.parameters)
+        assert gate is not None
+        return combine(gate.share(float(value)))
 
     def _batches(self, rows: Sequence[int]) -> list[Sequence[int]]:
         """This rank's rows of each forward. Every rank gets as many lists, though some may be empty."""
