@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in a virtual environment of its own.
+# Every target sets up what it needs, in a virtual environment of its own, unless SYSTEM=1.
 #
 #   make train                   train the built-in model; ARGS="--steps 100" passes flags on
 #   make test                    run the tests; ARGS="tests/test_train.py -x" passes arguments on
@@ -6,6 +6,7 @@
 #   make bench                   time shardwise beside its peers; ARGS="llama --rounds 5" passes flags on
 #   make test-gpu                parity, races and faults on NCCL; DEVICE=cpu tries the same code with no GPU
 #   make bench-gpu               a model of a billion parameters beside FSDP2
+#   make test-gpu SYSTEM=1       any target with the python3 on PATH, or PYTHON=; it installs nothing
 #   make lint                    check style and types
 #   make format                  fix what can be fixed automatically
 
@@ -17,31 +18,42 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 REQUIREMENT := $(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
 
+ifeq ($(SYSTEM),1)
+RUN := $(PYTHON)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+# The tests need no plugin, and those of a shared environment may import anything.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+else
+RUN := $(BIN)/python
+CORE := $(VENV)/.core
+DEV := $(VENV)/.dev
+endif
+
 .PHONY: train test bench test-gpu bench-gpu lint format
 
-train: $(VENV)/.core
-	$(BIN)/shardwise train $(ARGS)
+train: $(CORE)
+	$(RUN) -m shardwise train $(ARGS)
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+test: $(DEV)
+	$(RUN) -m pytest $(ARGS)
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+bench: $(DEV)
+	$(RUN) benchmarks/speed.py $(ARGS)
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/gpu $(ARGS)
+test-gpu: $(DEV)
+	$(RUN) -m pytest tests/gpu $(ARGS)
 
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+bench-gpu: $(DEV)
+	$(RUN) benchmarks/gpu.py $(ARGS)
 
-lint: $(VENV)/.dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+lint: $(DEV)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
 
-format: $(VENV)/.dev
-	$(BIN)/ruff check --fix-only .
-	$(BIN)/ruff format .
+format: $(DEV)
+	$(RUN) -m ruff check --fix-only .
+	$(RUN) -m ruff format .
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("shardwise needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'

@@ -13,9 +13,12 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from workloads import blocks_of
 
 LEARNING_RATE = 1e-4
+
+
+def blocks_of(model):
+    return list(max((module for module in model.modules() if isinstance(module, torch.nn.ModuleList)), key=len))
 
 
 def is_installed(name):

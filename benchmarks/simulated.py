@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 import weakref
 from unittest import mock
 
@@ -25,6 +26,39 @@ def fake_job(ranks):
         with mock.patch.object(Lane, "has_stream", True):
             yield
     dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def one_copy_a_collective(device, longest):
+    """Make each gather and reduce one call of a copy kernel, whoever asks and however many tensors it has.
+
+    The fake group's own gather makes a copy for each tensor and rank, which is a cost that NCCL does not have. Gathers
+    of up to `longest` bf16 numbers are filled with noise, since the speed of a GPU depends on the values.
+    Yields the bytes that the noise takes.
+    """
+    noise = torch.empty(longest, dtype=torch.bfloat16, device=device).normal_(std=0.02)
+
+    def gather(outputs, *_):
+        outputs = [output.view(-1).view(noise.dtype) for output in outputs]
+        torch._foreach_copy_(outputs, [noise[: len(output)] for output in outputs])
+        return FakeWork().boxed()
+
+    def reduce(outputs, inputs, *_):
+        own = [whole.view(-1)[: output.numel()] for output, whole in zip(outputs, inputs, strict=True)]
+        torch._foreach_copy_([output.view(-1) for output in outputs], own)
+        return FakeWork().boxed()
+
+    kernels = {
+        "allgather_into_tensor_coalesced_": gather,
+        "_allgather_base_": lambda output, *_: (output, gather([output])),
+        "reduce_scatter_tensor_coalesced_": reduce,
+        "_reduce_scatter_base_": lambda output, whole, *_: (output, reduce([output], [whole])),
+    }
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, device.type.upper())
+        yield noise.nbytes
 
 
 class Counting(FakeTensorMode):

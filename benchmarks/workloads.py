@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 import transformers
 
+from contenders import blocks_of
+
 transformers.logging.set_verbosity_error()  # advice on configs, from every rank of every round
 
 SHARDED = ("shardwise", "shardwise-c10d", "fsdp2")
@@ -75,10 +77,6 @@ class Workload:
         """The same code at a size that says nothing about speed."""
         shape = replace(self.shape, width=32, layers=2, vocabulary=101, hidden=88, heads=2, key_heads=None)
         return replace(self, shape=shape, tokens=(2, 8), steps=2, compiler=self.compiler and "aot_eager")
-
-
-def blocks_of(model):
-    return list(max((module for module in model.modules() if isinstance(module, torch.nn.ModuleList)), key=len))
 
 
 LLAMA = Shape(width=768, layers=12, vocabulary=8192, hidden=2112, heads=24)

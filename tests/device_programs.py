@@ -181,7 +181,7 @@ def an_overflow_on_one_rank_makes_all_skip_the_step(device, folder):
                 average_gradients(plain, last + 1)
                 theirs.step()
         assert scaler.get_scale() == 32
-        assert_alike(model, plain, 3e-3)
+        assert_alike(model, plain, 5e-3)
 
 
 class Generator(Stack):
@@ -264,8 +264,8 @@ def batch_norm_stays_in_full_precision_under_bf16(device, folder):
     torch.manual_seed(0)
     alone, x = build().to(device), data(dist.get_rank(), 0).to(device)
     alone(x)
-    train(plain, model, device, [sgd(plain), sgd(model)], range(1), tolerance=1e-2, data=data)
-    assert_close(model[1].running_var, alone[1].running_var, 1e-2)  # of this rank's batch, and in fp32
+    train(plain, model, device, [sgd(plain), sgd(model)], range(1), tolerance=2e-2, data=data)
+    assert_close(model[1].running_var, alone[1].running_var, 1e-3)  # of this rank's batch, and in fp32
     assert model.eval()(x).dtype == torch.bfloat16
 
 

@@ -7,6 +7,8 @@ import os
 
 # Otherwise a library that asks whether there is a GPU starts CUDA in the forkserver, and no rank can use it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+if os.environ.get("DEVICE") == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for programs that choose their own device
 
 import torch
 import torch.distributed as dist
@@ -26,12 +28,16 @@ def claim(rank):
     return torch.device("cuda", rank % count())
 
 
-def start(rank, world, bind=False):
-    """Start the process group, and return this rank's device. With `bind`, NCCL connects at once."""
+def set_environment(rank, world):
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if world > count():  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
+
+
+def start(rank, world, bind=False):
+    """Start the process group, and return this rank's device. With `bind`, NCCL connects at once."""
+    set_environment(rank, world)
     device = claim(rank)
     dist.init_process_group(
         "gloo" if ON_CPU else "cpu:gloo,cuda:nccl", device_id=device if bind and not ON_CPU else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import signal
 from unittest import mock
@@ -11,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 import gpus
 import shardwise
+from cases import Cases
+from device_programs import PROGRAMS, assert_alike
 from harness import outcomes, run
 from parity import Layer, Stack, average_gradients, backprop, batch
 from shardwise.device import StreamLane
@@ -31,13 +35,6 @@ def wide():
 def sgd(model):
     """At a higher rate this wide model diverges, which magnifies rounding a thousandfold."""
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.8, weight_decay=0.1)
-
-
-def own_rows(tensor, like):
-    if not like.placements[-1].is_shard():
-        return tensor
-    each = -(-len(tensor) // like.device_mesh.size(-1))
-    return tensor[like.device_mesh.get_coordinate()[-1] * each :][:each]
 
 
 def train(device, step=backprop, build=wide, tolerance=1e-4, around=contextlib.nullcontext, ranks=None, **options):
@@ -62,15 +59,15 @@ def train(device, step=backprop, build=wide, tolerance=1e-4, around=contextlib.n
         average_gradients(plain, len(ranks))
         optimizer.step()
     gpus.synchronize()
-    for (name, got), want in zip(sharded.named_parameters(), plain.parameters(), strict=True):
-        assert (got.grad is None) == (want.grad is None), name
-        for ours, theirs in [(got, want)] + [(got.grad, want.grad)] * (want.grad is not None):
-            expected = own_rows(theirs, got).cpu()
-            torch.testing.assert_close(ours.to_local().cpu(), expected, rtol=tolerance, atol=tolerance)
+    assert_alike(sharded, plain, tolerance)
+
+
+def is_sharded(model):
+    return isinstance(next(model.parameters()), DTensor)
 
 
 def accumulate(model, x):
-    with shardwise.no_sync(model) if hasattr(model, "_shardwise") else contextlib.nullcontext():
+    with shardwise.no_sync(model) if is_sharded(model) else contextlib.nullcontext():
         backprop(model, x)
     first, second = model(2 * x), model(x / 2)
     first.float().square().mean().backward()
@@ -79,7 +76,7 @@ def accumulate(model, x):
 
 def clip(model, x):
     backprop(model, x)
-    if hasattr(model, "_shardwise"):
+    if is_sharded(model):
         shardwise.clip_grad_norm_(model.parameters(), 1e6)
 
 
@@ -119,16 +116,31 @@ CASES = {
 }
 
 
-def every_case(rank, world, around=contextlib.nullcontext):
-    device = gpus.start(rank, world)
-    for name, case in CASES.items():
-        print(name)
-        train(device, around=around, **case)
+def train_case(name, around, device, folder):
+    train(device, around=around, **CASES[name])
 
 
+@functools.cache
+def launches(world, around=contextlib.nullcontext, names=tuple(CASES)):
+    cases = {name: functools.partial(train_case, name, around) for name in names}
+    return Cases(cases, gpus.start, world, seconds=180)
+
+
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("world", [1, 2, 3])
-def test_training_matches_an_unsharded_model(world):
-    run(every_case, world=world, group=False, seconds=180)
+def test_training_matches_an_unsharded_model(world, name):
+    launches(world).verify(name)
+
+
+@functools.cache
+def programs(world):
+    return Cases(PROGRAMS, gpus.start, world, after=gpus.synchronize, seconds=180)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("world", [1, 3])
+def test_a_program_matches_an_unsharded_model(world, name):
+    programs(world).verify(name)
 
 
 def on_meshes(rank, world):
@@ -190,9 +202,10 @@ def late_computation(model):
     return poisoned(model, then=delay)
 
 
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("lateness", [late_communication, late_computation])
-def test_a_late_stream_and_poisoned_memory_change_nothing(lateness):
-    run(every_case, lateness, group=False, seconds=180)
+def test_a_late_stream_and_poisoned_memory_change_nothing(lateness, name):
+    launches(2, lateness).verify(name)
 
 
 def without_waiting(rank, world):
@@ -217,14 +230,12 @@ def no_host_waits(model):
     set_mode("default")
 
 
-def steady_steps(rank, world):
-    device = gpus.start(rank, world)
-    for name in ("full", "bf16", "recompute", "accumulation", "clipping", "divergent"):
-        train(device, around=no_host_waits, **CASES[name])
+STEADY = ("full", "bf16", "recompute", "accumulation", "clipping", "divergent")
 
 
-def test_a_steady_step_never_waits_for_the_device():
-    run(steady_steps, group=False, seconds=120)
+@pytest.mark.parametrize("name", STEADY)
+def test_a_steady_step_never_waits_for_the_device(name):
+    launches(2, no_host_waits, STEADY).verify(name)
 
 
 # ---- faults
