@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import recording_device
 import shardwise
+import toy_device
 from cases import Cases
 from device_programs import PROGRAMS
 from shardwise.cli import main
@@ -17,6 +18,7 @@ from trainer_kit import losses, sentences, train, write_lines
 
 def start(rank, world):
     recording_device.install()
+    toy_device.count = world
     torch.toy.set_device(rank)
     dist.init_process_group("gloo")
     return torch.device("toy", rank)

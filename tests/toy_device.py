@@ -3,8 +3,8 @@
 `install()` changes the whole process for good, so call it in a rank, before any backward. Like an accelerator, the
 device refuses operations that mix its tensors with the host's. It has no pinned memory, and its streams do nothing.
 
-There are several such devices, which refuse each other's tensors too. Device 0 is current until `set_device`. torch
-itself takes `.to("toy")` to mean device 0 even then.
+With a higher `count` there are several, which refuse each other's tensors too. Device 0 is current until `set_device`.
+torch itself takes `.to("toy")` to mean device 0 even then.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ COLLECTIVES = [
     "alltoall_base_",
     "barrier",
 ]
-current_index = 0
+count, current_index = 1, 0
 libraries = []  # a library's kernels last only as long as it does
 
 
@@ -51,7 +51,7 @@ class Backend(backend_registration._DummyBackendModule):
     stream = staticmethod(torch.cpu.stream)
     synchronize = staticmethod(lambda device=None: None)
     current_device = staticmethod(lambda: current_index)
-    device_count = staticmethod(lambda: 8)
+    device_count = staticmethod(lambda: count)
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 
     def set_device(self, device):
