@@ -49,6 +49,7 @@ bench-gpu: $(DEV)
 lint: $(DEV)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(if $(DEV),$(BIN)/)lint-imports --no-cache
 	$(RUN) -m mypy
 
 format: $(DEV)

@@ -2,7 +2,7 @@
 
     python benchmarks/checks.py
 
-It counts processor time, so waiting for a slower rank is left out, and so is the data that the gate moves.
+It counts processor time, so waiting for a slower rank is left out, and so is the data that the coordinator moves.
 """
 
 import functools
@@ -12,14 +12,20 @@ import ranks
 import report
 import shardwise
 from contenders import adamw
-from shardwise.engine import entries, guards
-from shardwise.engine.calls import Call
-from shardwise.engine.gate import Gate
-from shardwise.engine.rounds import Round
+from shardwise.engine import Coordinator
+from shardwise.engine.module import optimizer_hooks, wrappers
+from shardwise.engine.runtime.unsharded_unit import UnshardedUnit
+from shardwise.engine.schedule.round import Round
 from workloads import WORKLOADS
 
-CHECKS = [(Gate, "begin"), (Gate, "end"), (Gate, "_need"), (Call, "check_unwritten"), (entries, "_notice_changes")]
-CHECKS += [(guards, "_before_step"), (guards, "_after_step")]
+CHECKS = [
+    (Coordinator, "begin"),
+    (Coordinator, "end"),
+    (Coordinator, "_need"),
+    (UnshardedUnit, "check_unwritten"),
+    (wrappers, "_follow_changes"),
+]
+CHECKS += [(optimizer_hooks, "before_step"), (optimizer_hooks, "after_step")]
 NOT_CHECKS = [(Round, "drain")]
 STEPS = 3
 

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
-from shardwise.device import Lane
+from shardwise.device import CommStream
 from shardwise.transport.c10d import Transport
 
 
@@ -23,7 +23,7 @@ def fake_job(ranks):
     make = Transport.__init__
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     with mock.patch.object(Transport, "__init__", lambda self, group, _: make(self, group, "nccl")):
-        with mock.patch.object(Lane, "has_stream", True):
+        with mock.patch.object(CommStream, "is_async", True):
             yield
     dist.destroy_process_group()
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 import shardwise
 from harness import run
-from shardwise.engine import spans
+from shardwise.engine import RUNTIME
 
 TRANSPORTS = ["auto", "c10d"]
 WIDTH = 6
@@ -129,11 +129,11 @@ def recorded():
         events.append((kind, unit and unit.name, nbytes))
         return contextlib.nullcontext()
 
-    spans.observers.append(observer)
+    RUNTIME.spans.observers.append(observer)
     try:
         yield events
     finally:
-        spans.observers.remove(observer)
+        RUNTIME.spans.observers.remove(observer)
 
 
 class Checks:

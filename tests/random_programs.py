@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import shardwise
 from harness import run
 from parity import TRANSPORTS, WIDTH, Layer, batch, train_both
-from shardwise.engine import choose, passes
+from shardwise.engine.runtime import residency
+from shardwise.engine.setup import choose
 
 
 class Branching(Layer):
@@ -91,7 +92,7 @@ def check_program(rank, world, transport, seed, divergent, meshes):
     plain, plain_teacher = Interpreter(rng), Interpreter(rng)
     model, teacher = copy.deepcopy(plain), copy.deepcopy(plain_teacher)
     for one in (model, teacher):
-        with mock.patch.multiple(choose, BUNDLE_SHARE=1, MOST_MEMBERS=rng.randint(1, 3)):  # so that few layers bundle
+        with mock.patch.multiple(choose, BUCKET_SHARE=1, MOST_MEMBERS=rng.randint(1, 3)):  # so that few layers bucket
             shardwise.shard(
                 one,
                 units=draw_units(rng, one),
@@ -131,7 +132,7 @@ def check_program(rank, world, transport, seed, divergent, meshes):
                 loss.backward()
         return total
 
-    with mock.patch.object(passes, "BUNDLES_KEPT", rng.randint(1, 2)):  # so that few bundles have to make room
+    with mock.patch.object(residency, "BUCKETS_KEPT", rng.randint(1, 2)):  # so that few buckets have to make room
         train_both(plain, model, rank, world, step, steps=4, data=batch, tolerance=2e-5)
 
 

@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.engine.choose import bundle, choose
-from shardwise.engine.layout import Rows, messages
-from shardwise.engine.plans import GATHER, REDUCE, Plans, cover, hoist
-from shardwise.transport.watch import name_ranks
+from shardwise.engine.layout.layout import Rows
+from shardwise.engine.layout.messages import messages
+from shardwise.engine.schedule.learned_orders import LearnedOrders, cover, hoist
+from shardwise.engine.schedule.op import Op, OpKind
+from shardwise.engine.setup.choose import bucket, choose_units
+from shardwise.transport.watchdog import name_ranks
 
 
 def block(width=64):
@@ -27,7 +29,7 @@ def units(**children):
     model = nn.Module()
     for name, child in children.items():
         model.add_module(name, child)
-    chosen = choose(model)
+    chosen = choose_units(model)
     return [name for name, module in model.named_modules() if module in chosen]
 
 
@@ -59,10 +61,10 @@ def test_experts_outside_any_block_stay_together():
         (800, 100, [1] * 100),
     ],
 )
-def test_small_neighbours_are_bundled(width, depth, sizes):
+def test_small_neighbours_are_bucketd(width, depth, sizes):
     with torch.device("meta"):
         model = nn.ModuleList(block(width) for _ in range(depth))
-    firsts = bundle(model, choose(model))
+    firsts = bucket(model, choose_units(model))
     assert [len(list(group)) for _, group in itertools.groupby(model, firsts.get)] == sizes
 
 
@@ -83,7 +85,7 @@ def test_small_tensors_of_one_kind_share_a_message_and_large_ones_go_alone():
 
 
 def gathers(*uids):
-    return tuple((GATHER, uid, 0) for uid in uids)
+    return tuple(Op(OpKind.GATHER, uid) for uid in uids)
 
 
 def test_a_cover_holds_every_trace_in_order():
@@ -95,16 +97,16 @@ def test_a_cover_holds_every_trace_in_order():
             assert all(op in remaining for op in trace)
 
 
-def test_a_plan_covers_varying_passes_and_shrinks_once_they_settle():
-    plans, orders = Plans(), []
+def test_a_learned_order_covers_varying_passes_and_shrinks_once_they_settle():
+    plans, orders = LearnedOrders(), []
     for trace in (gathers(0, 1, 3), gathers(0, 2, 3), gathers(0, 2, 3)):
         plans.learn("key", [trace], lambda op: True)
-        orders.append(sorted(uid for _, uid, _ in plans.order("key")))
+        orders.append(sorted(op.unit for op in plans.order("key")))
     assert orders == [[0, 1, 3], [0, 1, 2, 3], [0, 2, 3]]
 
 
 def test_gathers_are_hoisted_over_one_units_reduce():
-    g1, g0, (r2, r1, r0) = *gathers(1, 0), [(REDUCE, uid, 1) for uid in (2, 1, 0)]
+    g1, g0, (r2, r1, r0) = *gathers(1, 0), [Op(OpKind.REDUCE, uid, mask=1) for uid in (2, 1, 0)]
     assert hoist([r2, g1, r1, g0, r0], lambda op: True) == [g1, r2, g0, r1, r0]
     assert hoist([r2, g1, r1, g0, r0], lambda op: False) == [r2, g1, r1, g0, r0]
 

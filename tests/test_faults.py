@@ -15,7 +15,7 @@ import shardwise
 from harness import outcomes, run
 from parity import TRANSPORTS, Checks, Layer, Stack, assert_same, backprop, batch, pair, sgd, train_both, weights
 from shardwise import RankError, ShardingError
-from shardwise.engine.registry import close_gates, gate_for
+from shardwise.engine import RUNTIME, coordinator_for
 
 check = Checks(world=3)
 both_transports = pytest.mark.parametrize("transport", TRANSPORTS)
@@ -187,7 +187,7 @@ def train_until_rank_two_ends(rank, world, transport, where):
     model = warmed_up(rank, transport)
     kill = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     if rank == 2 and where == "exit":
-        close_gates()  # as the interpreter does when it exits
+        RUNTIME.coordinators.close()  # as the interpreter does when it exits
         os._exit(0)
     elif rank == 2 and where == "forward":
         if os.fork() == 0:  # a data loader's worker, which lives on
@@ -242,9 +242,9 @@ def last_step_of_a_slow_rank(rank, world, transport, killed):
     if rank != 1:
         if killed:
             os.kill(os.getpid(), signal.SIGKILL)
-        close_gates()  # as the interpreter does when it exits
+        RUNTIME.coordinators.close()  # as the interpreter does when it exits
         os._exit(0)
-    assert gate_for(model.parameters()).team.watch._decided.wait(20)
+    assert coordinator_for(model.parameters()).rank_group.watchdog._decided.wait(20)
     sgd(model).step()
     rows = {name: param.chunk(world)[rank] for name, param in weights(plain).items()}
     assert_same({name: value.to_local() for name, value in model.state_dict().items()}, rows)
@@ -270,7 +270,7 @@ def step_after_missing_a_rank(rank, world, transport, where):
     before = {name: param.to_local().clone() for name, param in model.named_parameters()}
 
     def leave(*_):
-        close_gates()
+        RUNTIME.coordinators.close()
         os._exit(0)
 
     if rank == 1 and where == "between passes":
@@ -296,7 +296,7 @@ def forked_rank(rank, store):
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
     model = warmed_up(rank, "auto")
     if rank == 0:
-        assert gate_for(model.parameters()).team.watch._decided.wait(20)
+        assert coordinator_for(model.parameters()).rank_group.watchdog._decided.wait(20)
     sgd(model).step()
 
 

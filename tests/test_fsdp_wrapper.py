@@ -30,7 +30,7 @@ from fsdp_support import (
 from harness import run
 from placed import whole
 from shardwise import RankError, ShardingError
-from shardwise.engine import spans
+from shardwise.engine import RUNTIME
 from shardwise.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
 from shardwise.fsdp import FullyShardedDataParallel as FSDP
 from shardwise.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -68,13 +68,13 @@ def events_of_a_step(rank, **options):
             events.append(f"{kind} {unit.name.removeprefix('blocks.')}")
         return contextlib.nullcontext()
 
-    spans.observers.append(observe)
+    RUNTIME.spans.observers.append(observe)
     for step in range(2):  # the first one learns the order
         events.clear()
         loss = loss_of(model, step, rank)
         forward = len(events)
         loss.backward()
-    spans.observers.remove(observe)
+    RUNTIME.spans.observers.remove(observe)
     return events[:forward], events[forward:]
 
 

@@ -27,7 +27,7 @@ from fsdp_support import (
 from harness import run
 from placed import whole
 from shardwise import ShardingError
-from shardwise.engine import spans
+from shardwise.engine import RUNTIME
 from shardwise.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -197,7 +197,7 @@ def kept_for_the_next_forward(rank, world):
     for reshard, always in ((True, False), (False, False), (False, True)):
         model, plain = composed(Net(), reshard_after_forward=reshard, transport="c10d"), Net()
         optimizers = sgd(model), sgd(plain)
-        spans.observers.append(observe)
+        RUNTIME.spans.observers.append(observe)
         for step in range(3):
             gathers[:] = [0]
             for part in range(3):
@@ -211,7 +211,7 @@ def kept_for_the_next_forward(rank, world):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        spans.observers.remove(observe)
+        RUNTIME.spans.observers.remove(observe)
         assert_same_weights(model, plain)
 
 

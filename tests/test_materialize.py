@@ -7,7 +7,7 @@ from torch import nn
 import shardwise
 from checkpoint_support import assert_same, whole
 from harness import run
-from shardwise.engine import paging
+from shardwise.engine.setup import paging
 
 
 class Scaled(nn.Module):

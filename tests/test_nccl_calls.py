@@ -15,10 +15,10 @@ import toy_device
 from harness import outcomes, run
 from parity import TRANSPORTS, Checks, Stack, backprop, batch, pair, train_both
 from shardwise import _torch, device
-from shardwise.engine.registry import close_gates, gate_for
+from shardwise.engine import RUNTIME, coordinator_for
 from shardwise.transport import links
 from shardwise.transport.c10d import Transport
-from shardwise.transport.team import Team
+from shardwise.transport.rank_group import RankGroup
 
 checks = Checks(world=3)
 
@@ -72,11 +72,11 @@ def every_name_of_nccl_coalesces_and_averages(rank, world, _):
 
 @checks
 def the_cache_is_emptied_before_an_all_to_all_connects_new_ranks(rank, world, _):
-    team = Team((0, 1, 2), torch.device("cpu"))
+    rank_group = RankGroup((0, 1, 2), torch.device("cpu"))
     with mock.patch.object(torch.cpu, "empty_cache", create=True) as empty_cache:
         for shift, calls in [(1, 1), (1, 1), (2, 2), (1, 2)]:
             sizes = ([int(other == (rank + way * shift) % world) for other in range(world)] for way in (-1, 1))
-            team.all_to_all(got := torch.empty(1), torch.tensor([float(rank)]), *sizes).wait()
+            rank_group.all_to_all(got := torch.empty(1), torch.tensor([float(rank)]), *sizes).wait()
             assert (got.item(), empty_cache.call_count) == ((rank - shift) % world, calls)
 
 
@@ -119,19 +119,19 @@ def the_engines_groups_are_not_split_off_a_bound_default_group(rank, world, _):
 
     dist.group.WORLD.bound_device_id = torch.device("cuda:1")
     with mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", spy):
-        Team((rank,), torch.device("cpu"))
+        RankGroup((rank,), torch.device("cpu"))
     after, dist.group.WORLD.bound_device_id = dist.group.WORLD.bound_device_id, None
     assert seen == [(None, None)] and after == torch.device("cuda:1")
 
 
 @checks
 def all_groups_are_aborted_at_once(rank, world, _):
-    team = Team((0, 1, 2), torch.device("cpu"))
-    pairs = [team.subgroup(ranks) for ranks in [(0, 1), (0, 2), (1, 2)] if rank in ranks]
+    rank_group = RankGroup((0, 1, 2), torch.device("cpu"))
+    pairs = [rank_group.subgroup(ranks) for ranks in [(0, 1), (0, 2), (1, 2)] if rank in ranks]
     both = threading.Barrier(len(pairs) + 2, timeout=20)  # as with NCCL, no abort ends before the others have begun
     with mock.patch.object(_torch, "abort_group", lambda *_: both.wait()):
         dist.barrier()
-        team.watch.fail("a test")
+        rank_group.watchdog.fail("a test")
         both.wait()
 
 
@@ -202,7 +202,7 @@ def test_an_interface_is_offered_by_its_ipv6_addresses_too(monkeypatch):
 def exit_in_a_forward(rank, world):
     def route(model, x):
         if rank == 1:
-            close_gates()  # as the interpreter does on its way out
+            RUNTIME.coordinators.close()  # as the interpreter does on its way out
             os._exit(1)
         assert aborted.wait(20)  # a GPU rank waits like this in `.item()`, unseen by the engine
         return x
@@ -210,7 +210,7 @@ def exit_in_a_forward(rank, world):
     toy = toy_device.install()
     model = shardwise.shard(Stack(route=route), device=toy)
     aborted = threading.Event()
-    gate_for(model.parameters()).team.on_abort.append(aborted.set)
+    coordinator_for(model.parameters()).rank_group.on_abort.append(aborted.set)
     model(batch(rank).to(toy))
 
 

@@ -20,9 +20,8 @@ import shardwise
 from harness import run
 from live_bytes import LiveBytes, live_bytes
 from shardwise.cli import main
-from shardwise.engine import spans
-from shardwise.engine.sites import Region
-from shardwise.transport.shared import SharedMemory
+from shardwise.engine import RUNTIME, units_of
+from shardwise.transport.shared_memory import SharedMemory
 
 BF16 = shardwise.Precision(compute=torch.bfloat16)
 
@@ -109,7 +108,7 @@ HYBRID_CASES = {
 
 def others_mail(model):
     """The allocator counts all of each mailbox in shared memory, twice, where a rank is charged for its own part."""
-    transport = Region(model.modules()).units[0].grid.routes.shards
+    transport = units_of(model)[0].mesh.shards
     if not isinstance(transport, SharedMemory):
         return 0
     return (2 * transport.size - 1) * len(transport.peers) * sum(box.nbytes for box in transport._mailboxes)
@@ -127,9 +126,11 @@ def measure(build, step, optimizer=torch.optim.AdamW, accumulate=False, **option
             with live.phase(phase):
                 for _ in range(1 + accumulate):
                     moved.clear()
-                    spans.observers.append(lambda kind, unit, nbytes: contextlib.nullcontext(moved.append(nbytes)))
+                    RUNTIME.spans.observers.append(
+                        lambda kind, unit, nbytes: contextlib.nullcontext(moved.append(nbytes))
+                    )
                     step(model).backward()
-                    spans.observers.pop()
+                    RUNTIME.spans.observers.pop()
                 optimizer.step()
                 optimizer.zero_grad()
     return at_rest + live.peaks.get("steady", 0) - others_mail(model), sum(moved), shardwise.describe(model)

@@ -18,7 +18,7 @@ from shardwise import CheckpointError
 from shardwise.checkpoint import exporting, tensorfile
 from shardwise.checkpoint.lazy import Lazy, dense, reader
 from shardwise.cli import main
-from shardwise.engine.boxes import Box
+from shardwise.engine import Box
 
 SMALL = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {

@@ -15,7 +15,7 @@ from torch import nn
 import shardwise
 from harness import outcomes, run
 from shardwise.device import StreamClock
-from shardwise.engine import spans
+from shardwise.engine import RUNTIME
 from shardwise.profiling import recorder, report
 from trainer_kit import sentences, train, write_lines
 
@@ -129,7 +129,7 @@ def observed(rank, world, folder):
 
     with pytest.raises(ZeroDivisionError), shardwise.profile(model, "failed.html"):
         step(model, optimizer) / 0
-    seen.left_on = list(spans.observers), spans.watched(), model(torch.ones(8))._backward_hooks
+    seen.left_on = list(RUNTIME.spans.observers), RUNTIME.spans.watched(), model(torch.ones(8))._backward_hooks
 
     model, optimizer = sharded(recompute=True)
     with shardwise.profile(model, "recompute.html", quiet=True):

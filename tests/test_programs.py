@@ -493,8 +493,9 @@ def an_optimizer_can_step_inside_backward(rank, world, transport):
         for param in one.parameters():
             optimizer = torch.optim.SGD([param], lr=0.1)
             param.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
-        for step in range(3):
-            backprop(one, batch(0, step))
+    for step in range(3):
+        backprop(plain, torch.cat([batch(other, step) for other in range(world)]))
+        backprop(model, batch(rank, step))
     assert_same(weights_of(model), weights_of(plain))
 
 

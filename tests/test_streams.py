@@ -16,8 +16,10 @@ import shardwise
 from harness import run
 from parity import Checks, Layer, Stack, assert_same, average_gradients, backprop, batch, grads, sgd, weights
 from recording_device import host_waits, races
-from shardwise.device import StreamLane
-from shardwise.engine import transfers
+from shardwise.device import SideStream
+from shardwise.engine.comm import all_gather
+from shardwise.engine.comm.reduce_scatter import ReduceScatter
+from shardwise.engine.comm.transfer import Transfer
 from shardwise.transport.c10d import Transport
 
 checks = Checks(world=2)
@@ -206,12 +208,12 @@ def a_model_may_compute_on_several_streams(rank, world, _):
 
 
 def fail_once_in_a_gather(model, x):
-    def out_of_memory(pairs, copy_all=transfers._copy_all):
+    def out_of_memory(pairs, copy_all=all_gather.copy_all):
         copy_all(pairs)
         raise torch.OutOfMemoryError
 
     if not x.is_cpu:
-        with pytest.raises(torch.OutOfMemoryError), mock.patch.object(transfers, "_copy_all", out_of_memory):
+        with pytest.raises(torch.OutOfMemoryError), mock.patch.object(all_gather, "copy_all", out_of_memory):
             model(x)
     backprop(model, x)
 
@@ -241,29 +243,29 @@ def test_on_four_ranks(name):
 
 
 @contextlib.contextmanager
-def starting_at_once(lane):
-    with recording_device.stream(lane._stream):
+def starting_at_once(side):
+    with recording_device.stream(side._stream):
         yield
 
 
 def without(name, only=None):
-    """Remove a method of the lanes, for all of them or while a transfer of one kind collects its result."""
-    nothing = mock.patch.object(StreamLane, name, lambda *args: None)
+    """Remove a method of the side streams, for all of them or while a transfer of one kind collects its result."""
+    nothing = mock.patch.object(SideStream, name, lambda *args: None)
     if only is None:
         return nothing
 
     def result(transfer):
         with nothing:
-            return transfers.Transfer.result(transfer)
+            return Transfer.result(transfer)
 
     return mock.patch.object(only, "result", result)
 
 
 def remove_each_wait(rank, world):
     removals = {
-        "before a launch": (mock.patch.object(StreamLane, "running", starting_at_once), {}),
-        "for a gather": (without("wait", transfers.Gather), {}),
-        "for a reduce": (without("wait", transfers.Reduce), {}),
+        "before a launch": (mock.patch.object(SideStream, "running", starting_at_once), {}),
+        "for a gather": (without("wait", all_gather.AllGather), {}),
+        "for a reduce": (without("wait", ReduceScatter), {}),
         "between streams": (without("lend"), {"build": lambda: Stack(Scaled)}),
         "for copies to the device": (without("block"), {"offload": True}),
     }
@@ -272,7 +274,7 @@ def remove_each_wait(rank, world):
         with removal:
             train(rank, world, compare=False, **options)
         found[name] = {race.partition(",")[0] for race in found_races()}
-    with without("block", transfers.Reduce), pytest.raises(AssertionError, match="nan"):
+    with without("block", ReduceScatter), pytest.raises(AssertionError, match="nan"):
         train(rank, world, offload=True)
     return found
 

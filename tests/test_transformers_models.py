@@ -8,7 +8,7 @@ import transformers as hf
 
 import shardwise
 from parity import TRANSPORTS, Checks, pair, recorded, train_both
-from shardwise.engine.choose import choose
+from shardwise.engine.setup.choose import choose_units
 
 check = Checks(world=2, seconds=240)
 VOCABULARY = 53
@@ -137,7 +137,7 @@ def test(name, transport):
 def chosen(build):
     with torch.device("meta"):
         model = build()
-    units = choose(model)
+    units = choose_units(model)
     return [name for name, module in model.named_modules() if module in units]
 
 

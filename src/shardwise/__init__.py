@@ -8,7 +8,7 @@ from shardwise.checkpoint.pretrained import from_pretrained
 from shardwise.checkpoint.saving import save
 from shardwise.checkpoint.series import Checkpoints
 from shardwise.checkpoint.weights import load_weights
-from shardwise.engine.settings import Precision
+from shardwise.engine import Precision
 from shardwise.errors import CheckpointError, RankError, ShardingError
 from shardwise.optim.clip import clip_grad_norm_
 from shardwise.planning import plan

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar
 
@@ -12,20 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.engine.choose import Selector, select
-from shardwise.engine.gathered import whole_weights
-from shardwise.engine.install import install
-from shardwise.engine.materialize import materialize
-from shardwise.engine.passes import gate_of_unit, passes
-from shardwise.engine.registry import all_gates, gate_of_mesh
-from shardwise.engine.settings import Precision, Settings
-from shardwise.engine.sites import Region, Site, site_of
-from shardwise.engine.startup import grid_for, open_gate
-from shardwise.engine.status import JOIN, Activity
-from shardwise.engine.survey import Survey, agree, refuse_subclasses
-from shardwise.engine.unit import Unit
+from shardwise.engine import (
+    RUNTIME,
+    MeshSpec,
+    Precision,
+    Settings,
+    Survey,
+    Unit,
+    connect,
+    install,
+    joined,
+    materialize,
+    module_state,
+    refuse_subclasses,
+    states_in,
+    units_of,
+    unsharded_weights,
+)
 from shardwise.errors import ShardingError
-from shardwise.transport.watch import Watch
+from shardwise.selection import Selector, select
+from shardwise.transport.watchdog import resolve_warn_after
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,7 +74,7 @@ def shard(
             default, repeated blocks and large layers. The rest forms one more unit. `describe` shows the result.
         mesh: The ranks to shard over; by default all. With two dimensions, the first replicates.
         transport: "auto" uses shared memory between CPU ranks of one host. "c10d" always uses the process group.
-        strategy: "full" frees whole weights after forward and gathers them again in backward. "keep" holds them
+        strategy: "full" frees unsharded weights after forward and gathers them again in backward. "keep" holds them
             until then (ZeRO-2). "replicate" does not shard. "hybrid" shards within each host.
         precision: The dtypes for mixed precision.
         offload: Keep shards, gradients and so optimizer state in host memory.
@@ -82,48 +87,41 @@ def shard(
         init: For what was built on the meta device. By default modules initialise themselves. A function is then
             called on each module, as by `model.apply`. False leaves it there, for `load` or `load_weights` to fill.
         device: Where to compute. By default this rank's accelerator, if there is one.
-        warn_after: Seconds after which a waiting rank logs whom it waits for. By default the environment's
-            SHARDWISE_WARN_AFTER, or 60.
+        warn_after: Seconds after which a waiting rank logs whom it waits for, in this model's passes. By
+            default the environment's SHARDWISE_WARN_AFTER, or 60.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shardwise.shard takes a torch.nn.Module, not a {type(model).__name__}.")
     choices: dict[str, object] = {"transport": transport, "strategy": strategy, "backward_prefetch": backward_prefetch}
     _check_options(choices, precision, forward_prefetch)
-    _set_patience(warn_after)
     if not (isinstance(init, bool) or callable(init)):
         raise TypeError(f"init={init!r}: give a function that takes a module, or False.")
     settings = Settings(
-        keep_weights=strategy in ("keep", "replicate"),
+        reshard_after_forward=strategy in ("full", "hybrid"),
         precision=precision or Precision(),
         offload=offload,
         recompute=recompute,
         divergent=divergent,
         forward_prefetch=forward_prefetch,
         backward_prefetch=backward_prefetch,
+        warn_after=resolve_warn_after(warn_after),
     )
     ignored = _ignored(model, ignore)
     refuse_subclasses(model, ignored)
-    earlier = next(_roots(model), None)
-    inherits = earlier and (mesh, transport, strategy, device, settings) == (None, "auto", "full", None, Settings())
-    if earlier and inherits:
-        gate, settings = gate_of_mesh(earlier.grid.mesh), earlier.settings
+    spec = MeshSpec(mesh, strategy == "hybrid" and mesh is None, strategy != "replicate", transport == "auto")
+    earlier = next(iter(states_in(model.modules())), None)
+    if earlier and (spec, strategy, device, settings) == (MeshSpec(), "full", None, Settings()):
+        spec, settings = earlier.mesh.spec, earlier.settings  # new parameters are sharded as the others are
+        settings.warn_after = warn_after or settings.warn_after
+        coordinator = RUNTIME.coordinators.of_mesh(earlier.mesh.device_mesh)
     else:
-        gate = open_gate(model, mesh, device, offload)
-    with gate.together("shard"):
+        coordinator = connect(model, mesh, device, settings)
+    with coordinator.together("shard"):
         methods = _check_methods(model, methods)
-        new_units = _new_units(model, units)
-        survey = Survey(model, new_units, ignored, settings.precision, bundled=units is None)
-        options = choices | vars(settings) | {"mesh": mesh and mesh.shape, "methods": methods}
-        agree(gate, [*(f"{name}={value!r}" for name, value in options.items()), *survey.facts()])
-        survey.check()
-        if earlier and inherits:
-            grid = earlier.grid
-        else:
-            split, share_memory = strategy != "replicate", transport == "auto"
-            grid = grid_for(gate, mesh, hybrid=strategy == "hybrid", split=split, share_memory=share_memory)
+        survey = Survey(model, _new_units(model, units), ignored, settings.precision, bucketed=units is None)
         if earlier:
-            _check_addition(survey, grid, settings)
-        install(gate, survey, grid, settings, methods)
+            _check_addition(survey, spec, settings)
+        install(coordinator, survey, spec, settings, choices | {"methods": methods}, methods)
         if init is not False:
             materialize(model, None if init is True else init)
     return model
@@ -131,7 +129,7 @@ def shard(
 
 @contextlib.contextmanager
 def gathered(module: nn.Module, *, write: bool = False, compute_dtype: bool = False) -> Iterator[None]:
-    """Make a module's weights whole, outside the model's forward. Every rank must enter the block.
+    """Make a module's weights unsharded, outside the model's forward. Every rank must enter the block.
 
         with shardwise.gathered(model.head):
             loss = fused_cross_entropy(hidden, model.head.weight, labels)
@@ -146,9 +144,10 @@ def gathered(module: nn.Module, *, write: bool = False, compute_dtype: bool = Fa
     """
     if write and compute_dtype:
         raise ValueError("write=True with compute_dtype=True would round the shards. Pass one of them.")
-    site = site_of(module)
-    label = f"gathered({site.name if site and site.name else type(module).__name__})"
-    with whole_weights(module.modules(), label, write=write, stored=not compute_dtype):
+    state = module_state(module)
+    label = f"gathered({state.name if state and state.name else type(module).__name__})"
+    RUNTIME.reshard_manual()
+    with unsharded_weights(module.modules(), label, write=write, stored_dtype=not compute_dtype):
         yield
 
 
@@ -167,26 +166,8 @@ def join(model: nn.Module) -> Iterator[None]:
     units = _units(model, "join")
     if not all(unit.settings.divergent for unit in units):
         raise ShardingError("shardwise.join needs a model that was sharded with divergent=True.")
-    gates = [gate for gate in all_gates() if gate in map(gate_of_unit, units) and not gate.joined]
-    if len(gates) > 1:
-        raise ShardingError("shardwise.join needs all of the model to be sharded over the same ranks.")
-    if not gates:
+    with joined(units):
         yield
-        return
-    (gate,) = gates
-    with gate.together("join"):
-        pass
-    gate.joined = True
-    try:
-        yield
-        passes.pause()
-    except BaseException as error:
-        gate.joined = False
-        passes.abandon_at(gate, Activity(JOIN, "join"), error)
-        raise
-    gate.joined = False
-    with passes.running(Activity(JOIN, "join")), torch.no_grad():
-        passes.gate(gate, divergent=True).flush()
 
 
 @contextlib.contextmanager
@@ -197,16 +178,16 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             model(first).loss.backward()
         model(last).loss.backward()
 
-    This trades memory for traffic: each rank holds whole gradients meanwhile. Accumulation works without it too.
+    This trades memory for traffic: each rank holds unsharded gradients meanwhile. Accumulation works without it too.
     """
-    before = [(unit.settings, unit.settings.sync) for unit in _units(model, "no_sync")]
+    before = [(unit.settings, unit.settings.sync_gradients) for unit in _units(model, "no_sync")]
     for settings, _ in before:
-        settings.sync = False
+        settings.sync_gradients = False
     try:
         yield
     finally:
         for settings, sync in before:
-            settings.sync = sync
+            settings.sync_gradients = sync
 
 
 def describe(model: nn.Module) -> str:
@@ -214,31 +195,27 @@ def describe(model: nn.Module) -> str:
     units = _units(model, "describe")
     rows = [("unit", "tensors", "parameters", "trainable", "whole MiB")]
     for unit in units:
-        count = sum(slot.rows.numel for slot in unit.slots)
-        trainable = sum(slot.rows.numel for slot in unit.slots if slot.param.requires_grad)
-        nbytes = sum(slot.rows.numel * slot.compute_dtype.itemsize for slot in unit.slots)
-        rows.append((unit.name, str(len(unit.slots)), f"{count:,}", f"{trainable:,}", f"{nbytes / 2**20:,.2f}"))
+        count = sum(param.layout.numel for param in unit.params)
+        trainable = sum(param.layout.numel for param in unit.params if param.tensor.requires_grad)
+        nbytes = sum(param.layout.numel * param.compute_dtype.itemsize for param in unit.params)
+        rows.append((unit.name, str(len(unit.params)), f"{count:,}", f"{trainable:,}", f"{nbytes / 2**20:,.2f}"))
     width = max(len(row[0]) for row in rows)
-    routes = units[0].grid.routes
-    title = f"{len(units)} units, sharded over {routes.shards.size} of {routes.everyone.size} ranks"
+    mesh = units[0].mesh
+    title = f"{len(units)} units, sharded over {mesh.shards.size} of {mesh.everyone.size} ranks"
     lines = [f"{row[0]:{width}}{row[1]:>9}{row[2]:>16}{row[3]:>16}{row[4]:>11}" for row in rows]
-    return "\n".join([f"{title}, by {routes.shards.name}", *lines])
+    return "\n".join([f"{title}, by {mesh.shards.name}", *lines])
 
 
 def _units(model: nn.Module, caller: str) -> list[Unit]:
-    units = Region(model.modules()).units
+    units = units_of(model)
     if not units:
         raise ShardingError(f"shardwise.{caller} needs a sharded model. Call shardwise.shard(model) first.")
     return units
 
 
-def _roots(model: nn.Module) -> Iterator[Site]:
-    return (site for module in model.modules() if (site := site_of(module)))
-
-
 def _new_units(model: nn.Module, units: Selector | None) -> list[nn.Module]:
     """What an earlier call has divided into units is not divided again, unless the user says how."""
-    covered = {inner for module in model.modules() if site_of(module) for inner in module.modules()}
+    covered = {inner for module in model.modules() if module_state(module) for inner in module.modules()}
     return [module for module in select(model, units) if units is not None or module not in covered]
 
 
@@ -260,12 +237,12 @@ def _check_methods(model: nn.Module, methods: Iterable[str]) -> list[str]:
     return names
 
 
-def _check_addition(survey: Survey, grid: object, settings: Settings) -> None:
+def _check_addition(survey: Survey, spec: MeshSpec, settings: Settings) -> None:
     if not survey.units:
         raise ShardingError("This model is already sharded, and has no new parameters. Call shardwise.shard once.")
     for module, entries in survey.units.items():
-        site = site_of(module)
-        if site and (site.grid is not grid or dataclasses.replace(site.settings, sync=True) != settings):
+        state = module_state(module)
+        if state and (state.mesh.spec != spec or dataclasses.replace(state.settings, sync_gradients=True) != settings):
             raise ShardingError(
                 f"{entries[0].name} would join a unit that is already sharded with other options. Call "
                 "shardwise.shard(model) with no options, or with the same ones."
@@ -281,14 +258,3 @@ def _ignored(model: nn.Module, ignore: Iterable[nn.Module | Tensor]) -> set[Tens
     if not tensors <= {*model.parameters(), *model.buffers()}:
         raise ValueError("ignore holds something that is not part of the model.")
     return tensors
-
-
-def _set_patience(seconds: float | None) -> None:
-    given = os.environ.get("SHARDWISE_WARN_AFTER") if seconds is None else seconds
-    if given is None:
-        return
-    with contextlib.suppress(TypeError, ValueError):
-        if float(given) > 0:
-            Watch.warn_after = float(given)
-            return
-    raise ValueError(f"warn_after (or SHARDWISE_WARN_AFTER) is {given!r}. Give a number of seconds above 0.")

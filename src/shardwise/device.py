@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import mmap
 import os
 import sys
 import threading
@@ -12,16 +13,18 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise import _torch, libc
+from shardwise import _torch
 from shardwise.errors import ShardingError
 
 CPU = torch.device("cpu")
+_STATM = Path("/proc/self/statm")
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -145,24 +148,24 @@ def release_cache(device: torch.device) -> None:
         empty_cache()
 
 
-class Lane:
+class CommStream:
     """Where communication runs beside the computation. A device without streams does each thing as it is asked."""
 
-    has_stream = False
+    is_async = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Queue the block's work on the lane, behind all that the current stream has been given so far."""
+        """Queue the block's work on this stream, behind all that the current stream has been given so far."""
         yield
 
     def mark(self) -> Any:
-        """The point that the lane's queue has reached."""
+        """The point that this stream's queue has reached."""
 
     def wait(self, mark: Any) -> None:
-        """Hold the current stream's later work until the lane has passed `mark`. The host goes on."""
+        """Hold the current stream's later work until this stream has passed `mark`. The host goes on."""
 
     def block(self, mark: Any) -> None:
-        """Hold the host until the lane has passed `mark`."""
+        """Hold the host until this stream has passed `mark`."""
 
     # A model may compute on several streams. Memory belongs to the one that was current when it was allocated.
 
@@ -177,15 +180,15 @@ class Lane:
         """Let the current stream use tensors, in any plain container, that are ready on `owner` and belong to it."""
 
 
-class StreamLane(Lane):
+class SideStream(CommStream):
     """A side stream.
 
-    The rule that keeps memory safe without `record_stream`: whatever the lane reads or writes is either allocated
+    The rule that keeps memory safe without `record_stream`: whatever this stream reads or writes is either allocated
     inside `running`, and used nowhere else, or kept alive until the stream that it belongs to has called `wait`.
     Only `lend`, which a model that computes on one stream never needs, leaves the timing to the allocator.
     """
 
-    has_stream = True
+    is_async = True
 
     def __init__(self, streams: Any, device: torch.device) -> None:
         self._streams = streams  # torch.cuda, torch.xpu, ...
@@ -226,8 +229,8 @@ def _streams_of(device: torch.device) -> Any:
     return None if getattr(module, "Stream", torch.cpu.Stream) is torch.cpu.Stream else module
 
 
-def new_lane(device: torch.device) -> Lane:
-    return StreamLane(streams, device) if (streams := _streams_of(device)) else Lane()
+def new_comm_stream(device: torch.device) -> CommStream:
+    return SideStream(streams, device) if (streams := _streams_of(device)) else CommStream()
 
 
 class StallDetector:
@@ -307,6 +310,6 @@ def memory_gauge(device: torch.device) -> tuple[str, Callable[[], int]]:
     module = torch.get_device_module(device.type)
     if hasattr(module, "memory_allocated"):
         return "tensors on the device", lambda: int(module.memory_allocated(device))
-    if libc.can_measure():
-        return "resident memory of the process", libc.resident_bytes
+    if _STATM.exists():
+        return "resident memory of the process", lambda: int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE
     return "not available on this system", lambda: 0

@@ -20,7 +20,7 @@ from cases import Cases
 from device_programs import PROGRAMS, assert_alike
 from harness import outcomes, run
 from parity import Layer, Stack, average_gradients, backprop, batch
-from shardwise.device import StreamLane
+from shardwise.device import SideStream
 from shardwise.transport.c10d import Transport
 
 BF16 = shardwise.Precision(torch.bfloat16)
@@ -189,12 +189,12 @@ def poisoned(model, then=lambda: None):
 @contextlib.contextmanager
 def late_communication(model):
     @contextlib.contextmanager
-    def running(lane, running=StreamLane.running):
+    def running(lane, running=SideStream.running):
         with running(lane):
             delay()
             yield
 
-    with poisoned(model), mock.patch.object(StreamLane, "running", running):
+    with poisoned(model), mock.patch.object(SideStream, "running", running):
         yield
 
 
@@ -210,7 +210,7 @@ def test_a_late_stream_and_poisoned_memory_change_nothing(lateness, name):
 
 def without_waiting(rank, world):
     device = gpus.start(rank, world)
-    with mock.patch.object(StreamLane, "wait", lambda *_: None):
+    with mock.patch.object(SideStream, "wait", lambda *_: None):
         try:
             train(device, around=late_communication)
         except AssertionError:

@@ -74,6 +74,7 @@ from shardwise._torch.tensors import (
     copy_each,
     grouped_product,
     has_own_operators,
+    has_storage,
     hollow,
     is_sole_owner,
     item_operator,

@@ -28,6 +28,11 @@ def has_own_operators(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse tensors have none, and nor have the wrappers of `torch.func`."""
+    return bool(torch._C._has_storage(tensor))
+
+
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base

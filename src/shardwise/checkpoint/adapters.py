@@ -14,7 +14,7 @@ from shardwise.checkpoint.about import class_name
 from shardwise.checkpoint.lazy import computed, dense
 from shardwise.checkpoint.optional import require
 from shardwise.checkpoint.state import listing, plain_key, state_of
-from shardwise.engine.sites import SITE
+from shardwise.engine import STATE_ATTRIBUTE
 from shardwise.errors import CheckpointError
 
 Weights = dict[str, torch.Tensor]
@@ -124,7 +124,7 @@ def _plain_copy(module: nn.Module, value_of: Callable[[torch.Tensor], torch.Tens
             value = {key: None if tensor is None else wrap(value_of(tensor)) for key, tensor in value.items()}
         elif name == "_modules":
             value = {key: None if child is None else _plain_copy(child, value_of) for key, child in value.items()}
-        elif name == SITE or hasattr(value, "shardwise_entry"):
+        elif name == STATE_ATTRIBUTE or hasattr(value, "shardwise_wrapper"):
             continue
         elif isinstance(value, list | dict | set):  # such as the list of merged adapters
             value = copy.copy(value)

@@ -30,7 +30,7 @@ from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.saving import as_path
 from shardwise.checkpoint.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ENTRY_POINTS, INDEX, WEIGHTS, read_index
 from shardwise.checkpoint.state import listing, plain_key, state_of, tensors_of, unwrap, without_wrappers
-from shardwise.engine.boxes import Box
+from shardwise.engine import Box
 from shardwise.errors import CheckpointError
 
 FILE_BYTES = 50 * 10**9  # a larger model is split over several files, as transformers does
@@ -62,7 +62,7 @@ def export(
     with ranks.together("export a model"), without_wrappers(model):
         with ranks.step():
             state = {plain_key(key): value for key, value in state_of(model).items()}
-            plan = _plan(model, gathering(state, ranks.gate), dtype, merge)
+            plan = _plan(model, gathering(state, ranks.coordinator), dtype, merge)
         _write(as_path(path), plan, ranks)
         with ranks.step():
             plain = [key for key in plan.used if not isinstance(state[key], DTensor)] if ranks.size > 1 else []

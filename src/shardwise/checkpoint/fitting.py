@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.state import listing
-from shardwise.engine.boxes import Box, held
-from shardwise.engine.pieces import local
+from shardwise.engine import Box, held, local
 from shardwise.errors import CheckpointError
 
 Read = Callable[[Box, torch.Tensor], object]  # fills a tensor with that box of a whole one

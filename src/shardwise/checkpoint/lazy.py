@@ -20,7 +20,7 @@ from shardwise import _torch
 from shardwise.checkpoint.fitting import Read
 from shardwise.checkpoint.tensorfile import scratch, slabs
 from shardwise.device import CPU
-from shardwise.engine.boxes import Box
+from shardwise.engine import Box
 from shardwise.errors import CheckpointError
 
 aten = torch.ops.aten

@@ -15,8 +15,7 @@ from shardwise.checkpoint.optimizers import OptimizerLoad
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.state import Models, Optimizers, Subjects, listing, plain_key, state_of, tensors_of
-from shardwise.engine.boxes import held
-from shardwise.engine.materialize import allocate, initialise
+from shardwise.engine import allocate, held, initialise
 from shardwise.errors import CheckpointError
 
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import torch
 
+from shardwise.checkpoint.grid import Grid
 from shardwise.checkpoint.tensorfile import DamageError, checksum, damaged, reading
 from shardwise.checkpoint.values import Json, dtype_name, dtype_named
-from shardwise.engine.boxes import Box, Grid
+from shardwise.engine import Box
 from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"

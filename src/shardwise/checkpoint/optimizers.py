@@ -12,7 +12,7 @@ from shardwise.checkpoint.fitting import fill
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.state import ownership
 from shardwise.checkpoint.values import NUMPY_TAGS, Where
-from shardwise.engine.pieces import local, placed_like
+from shardwise.engine import local, placed_like
 
 # Counters of torch's optimizers. Beside a 0-dim parameter, their shape cannot tell them from a moment.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

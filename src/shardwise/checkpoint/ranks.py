@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.checkpoint.tensorfile import DamageError
-from shardwise.engine.passes import passes
-from shardwise.engine.registry import gate_for
+from shardwise.engine import RUNTIME, coordinator_for
 from shardwise.errors import CheckpointError, RankError, ShardingError
 
 
@@ -17,23 +16,23 @@ class Ranks:
     """Those that share `tensors`. With no DTensor among them, this process alone."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        passes.settle()  # whole weights may be on loan
-        self.gate = gate_for(list(tensors))
-        self.rank = self.gate.rank if self.gate else 0
-        self.size = self.gate.size if self.gate else 1
-        self.members = tuple(self.gate.ranks) if self.gate else ()
+        RUNTIME.restore_shards()  # `unshard` may have left unsharded weights in the modules
+        self.coordinator = coordinator_for(list(tensors))
+        self.rank = self.coordinator.rank if self.coordinator else 0
+        self.size = self.coordinator.size if self.coordinator else 1
+        self.members = tuple(self.coordinator.ranks) if self.coordinator else ()
         self._world = dist.group.WORLD
 
     @property
     def disbanded(self) -> bool:
         """Their process group has been destroyed, so they can no longer talk."""
-        return self.gate is not None and self._world is not dist.group.WORLD
+        return self.coordinator is not None and self._world is not dist.group.WORLD
 
     def together(self, words: str) -> contextlib.AbstractContextManager[Any]:
-        return self.gate.together(words) if self.gate else contextlib.nullcontext()
+        return self.coordinator.together(words) if self.coordinator else contextlib.nullcontext()
 
     def share(self, value: Any) -> list[Any]:
-        return list(self.gate.share(value)) if self.gate else [value]
+        return list(self.coordinator.share(value)) if self.coordinator else [value]
 
     def first(self, value: Any) -> Any:
         """Rank 0's `value`."""

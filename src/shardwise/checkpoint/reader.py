@@ -12,7 +12,7 @@ from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, piece_name, understanding
 from shardwise.checkpoint.tensorfile import DamageError, TensorFile, damaged, stored_as
 from shardwise.checkpoint.values import Where, decode
-from shardwise.engine.boxes import Box
+from shardwise.engine import Box
 from shardwise.errors import CheckpointError
 
 

@@ -13,13 +13,13 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint import manifest
 from shardwise.checkpoint.about import about
+from shardwise.checkpoint.grid import Grid, grid_of
 from shardwise.checkpoint.manifest import Catalog, Stored, dumps, piece_name
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.state import MEMBERS, Subjects, listing, ownership, plain_key
 from shardwise.checkpoint.tensorfile import checksum, checksum_of, is_dense
 from shardwise.checkpoint.values import Where, describe, encode
-from shardwise.engine.boxes import Grid, grid_of, held
-from shardwise.engine.pieces import local
+from shardwise.engine import held, local
 from shardwise.errors import CheckpointError
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise import _torch
-from shardwise.engine.passes import passes
-from shardwise.engine.state import shards_wanted
+from shardwise.engine import RUNTIME, CallKind
 from shardwise.errors import CheckpointError
+
+shards_wanted = ContextVar("shards_wanted", default=False)  # overrides a wrapper's choice of a full state dict
 
 Models = nn.Module | Mapping[str, nn.Module] | Sequence[nn.Module]
 Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer] | None
@@ -29,7 +31,7 @@ class Subjects:
     def __init__(self, model: Models, optimizer: Optimizers) -> None:
         self.models = {name: unwrap(module) for name, module in _named(model, nn.Module, "model").items()}
         self.optimizers = {} if optimizer is None else _named(optimizer, Optimizer, "optimizer")
-        if passes.blocks or passes.forwards:
+        if RUNTIME.gathered_blocks or CallKind.FORWARD in RUNTIME.calls:
             raise CheckpointError(
                 "A checkpoint holds shards. Save and load outside `gathered` and outside the forward."
             )

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import xxhash
 
-from shardwise.engine.boxes import Box
+from shardwise.engine import Box
 from shardwise.errors import CheckpointError
 
 SLAB_BYTES = 4 << 20  # the most that is copied, cast or sent at once

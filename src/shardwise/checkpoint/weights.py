@@ -14,7 +14,7 @@ from shardwise.checkpoint.optional import is_pretrained
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.sources import open_weights
 from shardwise.checkpoint.state import plain_key, state_of, tensors_of, unwrap
-from shardwise.engine.materialize import allocate, initialise
+from shardwise.engine import allocate, initialise
 
 
 def load_weights(

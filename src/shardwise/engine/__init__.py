@@ -1,1 +1,56 @@
-"""The sharding engine. `docs/design.md` explains it, and defines its words: unit, shard, gather, reduce, pass."""
+"""The sharding engine. `docs/design.md` follows one training step through it.
+
+This file is its whole interface: other packages import only these names. Imports inside it point down this list.
+
+    setup      turning a plain model into a sharded one
+    module     what the engine adds to modules: wrappers, state dicts, `gathered`
+    runtime    the running pass: residency, autograd nodes, saved tensors
+    schedule   one order of collectives on all ranks
+    comm       all-gather and reduce-scatter
+    params     units, sharded parameters, storage, extensions
+    layout     arithmetic on shapes and meshes
+"""
+
+from shardwise.engine.layout.box import Box
+from shardwise.engine.layout.layout import Layout, choose_layout
+from shardwise.engine.layout.messages import messages
+from shardwise.engine.layout.placements import (
+    boxes_at,
+    full_bytes,
+    held,
+    local,
+    on_host,
+    placed_like,
+    shard_index,
+    split_axes,
+)
+from shardwise.engine.module.casts import Cast
+from shardwise.engine.module.gathered import serve_gathers, unshard_manually, unsharded_weights
+from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState, module_state, states_in, units_of
+from shardwise.engine.module.state_dict import OPTIMIZER_COUNTERS, full_tensors, shard_like
+from shardwise.engine.module.wrappers import unwrap_methods, wrap_methods
+from shardwise.engine.params import (
+    MeshSpec,
+    ParamGroup,
+    Precision,
+    Settings,
+    ShardedParam,
+    TensorParallel,
+    Unit,
+    lowered,
+    sharded_param,
+    successor,
+)
+from shardwise.engine.runtime.gradient_hooks import move_hooks
+from shardwise.engine.runtime.join import joined
+from shardwise.engine.runtime.lazy_weight import LazyWeight
+from shardwise.engine.runtime.residency import Residency, Resident
+from shardwise.engine.runtime.runtime import RUNTIME, CallKind, coordinator_for
+from shardwise.engine.runtime.unsharded_unit import UnshardedUnit
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.schedule.router import Parcel, Router
+from shardwise.engine.setup.choose import choose_units
+from shardwise.engine.setup.install import install
+from shardwise.engine.setup.materialize import allocate, initialise, materialize
+from shardwise.engine.setup.startup import connect, natural_device
+from shardwise.engine.setup.survey import Entry, Survey, refuse_subclasses

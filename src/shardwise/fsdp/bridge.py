@@ -1,55 +1,59 @@
-"""One call of either FSDP interface, as the engine takes it."""
+"""What both FSDP interfaces add to `shardwise.shard`: each call makes one unit, inner modules first."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.engine.gate import Gate
-from shardwise.engine.install import install
-from shardwise.engine.settings import Settings
-from shardwise.engine.sites import Site, site_of
-from shardwise.engine.startup import grid_for
-from shardwise.engine.survey import Survey, agree
-from shardwise.engine.unit import Slot
+from shardwise.engine import (
+    Coordinator,
+    MeshSpec,
+    ModuleState,
+    Settings,
+    Survey,
+    install,
+    module_state,
+    states_in,
+    units_of,
+)
 from shardwise.errors import ShardingError
 
-Transport = Literal["auto", "c10d"]
+TransportName = Literal["auto", "c10d"]
 
 
 def shard_unit(
-    gate: Gate,
+    coordinator: Coordinator,
     module: nn.Module,
     settings: Settings,
     *,
     mesh: DeviceMesh | None,
-    transport: Transport,
+    transport: TransportName,
     ignored: Collection[Tensor] = (),
     hybrid: bool = False,
     split: bool = True,
     share_buffers: bool = False,
     prepare: Callable[[], None] = lambda: None,
     exempts: Callable[[nn.Parameter], bool] = lambda _: False,  # from mixed precision
-) -> Site:
+) -> ModuleState:
     """Make one unit of what earlier calls have left of `module`. Unlike `shardwise.shard`, this may be nothing."""
     if transport not in ("auto", "c10d"):
         raise ValueError(f"transport={transport!r} is not known. Choose from 'auto', 'c10d'.")
-    site = site_of(module)
-    if site and site.is_root:
+    state = module_state(module)
+    if state and state.is_root:
         raise ShardingError(
             f"This {type(module).__name__} is already sharded. Shard each module once, inner ones first."
         )
-    outer = site and site.settings
-    if site and any(slot.unit.settings is outer for m in module.modules() for slot in _slots(m)):
+    outer = state and state.settings
+    if state and any(unit.settings is outer for unit in units_of(module)):
         raise ShardingError(
-            f"{site.name or type(module).__name__} is inside a module that is already sharded. Shard inner ones first."
+            f"{state.name or type(module).__name__} is inside a module that is already sharded. Shard inner ones first."
         )
-    with gate.together("shard"):
+    with coordinator.together("shard"):
         prepare()
-        for inner in filter(None, map(site_of, module.modules())) if site else ():
+        for inner in states_in(module.modules()) if state else ():
             if inner.settings is outer:  # an earlier call, further out, ignored this module
                 inner.settings = settings
                 inner.ignored.clear()
@@ -58,29 +62,21 @@ def shard_unit(
         survey.untouched = set(ignored)
         for entry in (entry for entries in survey.units.values() for entry in entries):
             entry.exempt |= exempts(entry.param)
-        options = vars(settings) | {"mesh": mesh and mesh.shape, "hybrid": hybrid, "split": split}
-        options |= {"transport": transport, "sync_module_states": share_buffers}
-        agree(gate, [*(f"{name}={value!r}" for name, value in options.items()), *survey.facts()])
-        survey.check()
-        grid = grid_for(gate, mesh, hybrid=hybrid, split=split, share_memory=transport == "auto")
-        install(gate, survey, grid, settings)
-    for inner in filter(None, map(site_of, module.modules())):
+        options = {"hybrid": hybrid, "split": split, "transport": transport, "sync_module_states": share_buffers}
+        spec = MeshSpec(mesh, hybrid and mesh is None, split, transport == "auto")
+        mesh_info = install(coordinator, survey, spec, settings, options)
+    for inner in states_in(module.modules()):
         inner.settings.divergent |= settings.divergent  # it concerns the whole program, so one call can say it for all
         if inner.settings is settings:
-            inner.grid = grid
-    site_at(module).moves_inputs = gate.device.type != "cpu"
-    return site_at(module)
+            inner.mesh = mesh_info
+    state_at(module).moves_inputs = coordinator.device.type != "cpu"
+    return state_at(module)
 
 
-def _slots(module: nn.Module) -> Iterable[Slot]:
-    site = site_of(module)
-    return site.parameters.slots.values() if site else ()
-
-
-def site_at(module: nn.Module) -> Site:
-    site = site_of(module)
-    assert site is not None
-    return site
+def state_at(module: nn.Module) -> ModuleState:
+    state = module_state(module)
+    assert state is not None
+    return state
 
 
 def own_modules(module: nn.Module, is_other: Callable[[nn.Module], bool]) -> list[nn.Module]:

@@ -13,15 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from shardwise import _torch
-from shardwise.engine.casts import Cast
-from shardwise.engine.entries import intercept
-from shardwise.engine.settings import Precision, Settings
-from shardwise.engine.sites import site_of
-from shardwise.engine.startup import open_gate
-from shardwise.engine.survey import refuse_subclasses, successor
+from shardwise.engine import Cast, Precision, Settings, connect, refuse_subclasses, states_in, successor, wrap_methods
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import CPUOffloadPolicy, DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy, ours
-from shardwise.fsdp.bridge import Transport, shard_unit, site_at
+from shardwise.fsdp.bridge import TransportName, shard_unit, state_at
 from shardwise.fsdp.module import FSDPModule
 from shardwise.fsdp.spanning import Spanning
 
@@ -37,7 +32,7 @@ def fully_shard(
     ignored_params: set[nn.Parameter] | None = None,
     dp_mesh_dims: DataParallelMeshDims | None = None,
     divergent: bool = False,
-    transport: Transport = "auto",
+    transport: TransportName = "auto",
 ) -> Any:
     """Shard, in place and as one unit, the parameters of `module` that earlier calls have left. Returns `module`.
 
@@ -74,9 +69,7 @@ def fully_shard(
         dims = ours(dp_mesh_dims, DataParallelMeshDims, "dp_mesh_dims")
         spanning = Spanning(mesh, dims)
         mesh, split = spanning.data_parallel, bool(dims.shard_names)
-    gate = open_gate(modules[0], mesh, None, isinstance(offload, CPUOffloadPolicy))
     settings = Settings(
-        keep_weights=_keeps(reshard_after_forward, gate.size if mesh is None else mesh.shape[-1]) or not split,
         precision=Precision(
             compute=policy.param_dtype,
             reduce=policy.reduce_dtype or (policy.param_dtype if _torch.FSDP2_REDUCES_IN_PARAM_DTYPE else None),
@@ -88,6 +81,9 @@ def fully_shard(
         pin_memory=getattr(offload, "pin_memory", True),
         divergent=divergent,
     )
+    coordinator = connect(modules[0], mesh, None, settings)
+    shards = coordinator.size if mesh is None else mesh.shape[-1]
+    settings.reshard_after_forward = not _keeps(reshard_after_forward, shards) and split
     exempts = functools.partial(_keeps_its_dtype, policy)
     for one in modules:
         if shard_placement_fn is not None:
@@ -95,7 +91,7 @@ def fully_shard(
     for one in sorted(modules, key=lambda m: sum(1 for _ in m.modules())):  # one may hold another
         prepare = functools.partial(_prepare, one, spanning, ignored)
         options: dict[str, Any] = {"ignored": ignored, "split": split, "prepare": prepare, "exempts": exempts}
-        shard_unit(gate, one, settings, mesh=mesh, transport=transport, **options)
+        shard_unit(coordinator, one, settings, mesh=mesh, transport=transport, **options)
         if spanning:
             spanning.widen()
         one.__class__ = _with_methods(cast(Any, type(one)))
@@ -103,8 +99,8 @@ def fully_shard(
 
 
 def _prepare(module: nn.Module, spanning: Spanning | None, ignored: set[nn.Parameter]) -> None:
-    for site in filter(None, map(site_of, module.modules())):
-        site.ignored.clear()  # `ignored_params` holds for one call: the next takes what it does not ignore itself
+    for state in states_in(module.modules()):
+        state.ignored.clear()  # `ignored_params` holds for one call: the next takes what it does not ignore itself
     if spanning:
         spanning.narrow(module, ignored)
 
@@ -171,14 +167,16 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if not callable(getattr(module, method_name, None)):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r} to register.")
     if method_name != "forward":
-        site = site_at(module)
-        intercept(module, site, [method_name])
-        site.own_methods[method_name] = MethodType(_with_casts(method_name, site.own_methods.get(method_name)), module)
+        state = state_at(module)
+        wrap_methods(module, state, [method_name])
+        state.own_methods[method_name] = MethodType(
+            _with_casts(method_name, state.own_methods.get(method_name)), module
+        )
 
 
 def _with_casts(name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
     def method(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        precision = site_at(module).settings.precision
+        precision = state_at(module).settings.precision
         inputs = Cast(precision.compute) if precision.compute and precision.inputs else None
         if inputs:
             args, kwargs = inputs((args, kwargs))

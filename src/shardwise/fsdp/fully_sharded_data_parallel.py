@@ -17,21 +17,27 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.api import no_sync
-from shardwise.device import CPU
-from shardwise.engine import state
-from shardwise.engine.gathered import whole_parameters
-from shardwise.engine.pieces import box, local, placed_like
-from shardwise.engine.settings import Precision, Settings
-from shardwise.engine.startup import natural_device, open_gate
-from shardwise.engine.survey import refuse_subclasses
-from shardwise.engine.unit import slot_of
+from shardwise.engine import (
+    Precision,
+    Settings,
+    connect,
+    full_tensors,
+    local,
+    natural_device,
+    placed_like,
+    refuse_subclasses,
+    shard_index,
+    shard_like,
+    sharded_param,
+)
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import *  # noqa: F403 (scripts import these names from torch's module of this name)
 from shardwise.fsdp.api import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy, ours
-from shardwise.fsdp.bridge import Transport, own_modules, shard_unit
+from shardwise.fsdp.bridge import TransportName, own_modules, shard_unit
 from shardwise.fsdp.model_state import Transparent
 from shardwise.fsdp.optim_state import OptimStateMethods
 from shardwise.fsdp.preparation import Groups, Materialiser, listed_to_ignore, mesh_for
+from shardwise.fsdp.summon import summoned
 from shardwise.fsdp.wrap import Choice, choose
 from shardwise.optim.clip import clip_grad_norm_
 
@@ -62,7 +68,7 @@ class _Arguments:
     ignored_states: Iterable[nn.Module | Tensor]
     device_mesh: DeviceMesh | None
     divergent: bool
-    transport: Transport
+    transport: TransportName
 
 
 class FullyShardedDataParallel(Transparent, OptimStateMethods):
@@ -114,7 +120,7 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         device_mesh: DeviceMesh | None = None,
         *,
         divergent: bool = False,
-        transport: Transport = "auto",
+        transport: TransportName = "auto",
     ) -> None:
         given = locals()
         if not isinstance(module, nn.Module):
@@ -142,7 +148,7 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         self._is_root = True
         self.training = module.training
         settings = Settings(
-            keep_weights=strategy not in _FREES_WEIGHTS,
+            reshard_after_forward=strategy in _FREES_WEIGHTS,
             precision=_precision(self.mixed_precision, module, by_policy),
             offload=self.cpu_offload.offload_params,
             divergent=arguments.divergent,
@@ -163,9 +169,9 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         hybrid, where = self.sharding_strategy in _HYBRID, arguments.device_id
         device = natural_device(module) if where is None else torch.device(where)
         mesh = mesh_for(arguments.process_group, arguments.device_mesh, hybrid, device)
-        gate = open_gate(module, mesh, where, settings.offload)
-        self._site = shard_unit(
-            gate,
+        coordinator = connect(module, mesh, where, settings)
+        self._module_state = shard_unit(
+            coordinator,
             module,
             settings,
             mesh=mesh,
@@ -174,16 +180,16 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
             hybrid=hybrid,
             split=self.sharding_strategy is not ShardingStrategy.NO_SHARD,
             share_buffers=arguments.sync_module_states,
-            prepare=functools.partial(blanks.run, arguments.param_init_fn, gate.device),
+            prepare=functools.partial(blanks.run, arguments.param_init_fn, coordinator.device),
         )
         blanks.record()
-        self.compute_device = gate.device
-        if self._site.grid.gather_lane.has_stream:
+        self.compute_device = coordinator.device
+        if self._module_state.mesh.gather_stream.is_async:
             settings.forward_prefetch = 1
-        if self.mixed_precision.keep_low_precision_grads and self._site.unit:
-            for slot in self._site.unit.slots:
-                if slot.dtype.is_floating_point:
-                    slot.param.grad_dtype = slot.reduce_dtype
+        if self.mixed_precision.keep_low_precision_grads and self._module_state.unit:
+            for param in self._module_state.unit.params:
+                if param.dtype.is_floating_point:
+                    param.tensor.grad_dtype = param.reduce_dtype
 
     def _note_buffer_dtypes(self, module: nn.Module, own: list[nn.Module]) -> None:
         if self.mixed_precision.buffer_dtype:
@@ -194,13 +200,13 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
 
     def _become_inner(self) -> None:
         self._is_root = False
-        settings = self._site.settings
+        settings = self._module_state.settings
         settings.precision = dataclasses.replace(settings.precision, inputs=self.mixed_precision.cast_forward_inputs)
 
     @property
     def process_group(self) -> dist.ProcessGroup:
         """The ranks that this instance shards over."""
-        mesh = self._site.grid.mesh
+        mesh = self._module_state.mesh.device_mesh
         return mesh.get_group(mesh.ndim - 1)
 
     @property
@@ -262,25 +268,25 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
             (one, name, param)
             for one in modules
             for name, param in one.named_parameters(recurse=False)
-            if with_grads and isinstance(param, DTensor) and slot_of(param)
+            if with_grads and isinstance(param, DTensor) and sharded_param(param)
         ]
-        only, device = 0 if rank0_only else None, CPU if offload_to_cpu else None
-        grads = state.whole([param.grad for *_, param in places], "gradients", only=only, to_host=offload_to_cpu)
-        with whole_parameters(modules, "summon_full_params", write=writeback, only=only, device=device):
+        only = 0 if rank0_only else None
+        grads = full_tensors([param.grad for *_, param in places], "gradients", only=only, to_host=offload_to_cpu)
+        with summoned(modules, write=writeback, only=only, to_host=offload_to_cpu):
             pairs = [(param, one.get_parameter(name)) for one, name, param in places]
             for (param, whole), grad in zip(pairs, grads, strict=True):
                 if whole is not param and grad is not None:
                     whole.grad_dtype = grad.dtype
                     # Under tensor parallelism it is whole only along the axes that this class shards over.
-                    whole.grad = placed_like(whole, grad[box(whole)]) if isinstance(whole, DTensor) else grad
+                    whole.grad = placed_like(whole, grad[shard_index(whole)]) if isinstance(whole, DTensor) else grad
             yield
         for param, whole in pairs if writeback else ():
-            _keep_gradient(param, state.whole(whole.grad, "a summoned gradient"))
+            _keep_gradient(param, full_tensors(whole.grad, "a summoned gradient"))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Send no gradients in the backwards of this block. The next backward outside it reduces their sum."""
-        with no_sync(self) if any(map(slot_of, self.parameters())) else contextlib.nullcontext():
+        with no_sync(self) if any(map(sharded_param, self.parameters())) else contextlib.nullcontext():
             yield
 
     def clip_grad_norm_(self, max_norm: float | int, norm_type: float | int = 2.0) -> Tensor:
@@ -295,11 +301,11 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         """
         if not callable(hook):
             raise ValueError(f"The communication hook is {hook!r}. Pass a function.")
-        sites = [wrapper._site for wrapper in self.fsdp_modules(self)]
-        if not self._is_root or any(site.settings.reducer for site in sites):
+        states = [wrapper._module_state for wrapper in self.fsdp_modules(self)]
+        if not self._is_root or any(each.settings.reducer for each in states):
             raise ShardingError("A communication hook is registered once, on the outermost instance.")
-        for site in sites:
-            site.settings.reducer = _reducer(state, hook, site.grid.split, site.grid.routes.replicas.size)
+        for each in states:
+            each.settings.reducer = _reducer(state, hook, each.mesh.spec.split, each.mesh.replicas.size)
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -378,6 +384,6 @@ def _outermost_units(module: nn.Module) -> list[nn.Module]:
 
 def _keep_gradient(param: DTensor, whole: Tensor | None) -> None:
     if whole is None or param.grad is None:
-        param.grad = None if whole is None else state.fit(whole, param, "a gradient")
+        param.grad = None if whole is None else shard_like(whole, param, "a gradient")
     else:
-        local(param.grad).copy_(local(state.fit(whole, param, "a gradient")))
+        local(param.grad).copy_(local(shard_like(whole, param, "a gradient")))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
-from shardwise.engine import state
-from shardwise.engine.sites import Site
+from shardwise.checkpoint.state import shards_wanted
+from shardwise.engine import ModuleState, full_tensors, on_host
 from shardwise.errors import ShardingError
 from shardwise.fsdp import api
 from shardwise.fsdp.api import OptimStateDictConfig, StateDictConfig, StateDictSettings, StateDictType, ours
@@ -33,7 +33,7 @@ class Transparent(nn.Module):
     """A module around another that adds no level to any name: of a parameter, a buffer, a module or a key."""
 
     _fsdp_wrapped_module: nn.Module
-    _site: Site  # the wrapped module's
+    _module_state: ModuleState  # the wrapped module's
 
     def __init__(self) -> None:
         super().__init__()
@@ -170,7 +170,7 @@ def _after_save(wrapper: Transparent, state_dict: dict[str, Any], prefix: str, _
     for name, dtype in wrapper._stored_dtypes.items():
         if prefix + name in entries:
             entries[prefix + name] = entries[prefix + name].to(dtype)
-    if not (state.shards_wanted.get() or _torch.inside_checkpoint_helpers()):  # checkpoints see to their own options
+    if not (shards_wanted.get() or _torch.inside_checkpoint_helpers()):  # checkpoints see to their own options
         entries = _as_chosen(wrapper, entries)
     state_dict.update(entries)
 
@@ -180,11 +180,11 @@ def _as_chosen(wrapper: Transparent, entries: dict[str, Any]) -> dict[str, Any]:
     config = settings.state_dict_config
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
     if settings.state_dict_type is not StateDictType.FULL_STATE_DICT:
-        return entries | {key: state.on_host(value) for key, value in tensors.items() if config.offload_to_cpu}
+        return entries | {key: on_host(value) for key, value in tensors.items() if config.offload_to_cpu}
     only = 0 if getattr(config, "rank0_only", False) else None
-    entries |= state.whole(tensors, "a full state dict", only=only, to_host=config.offload_to_cpu)
-    # With tensor parallelism, each of its ranks has a team with a rank 0.
-    is_first = wrapper._site.grid.team.rank == 0 and all(entries[key] is not None for key in tensors)
+    entries |= full_tensors(tensors, "a full state dict", only=only, to_host=config.offload_to_cpu)
+    # With tensor parallelism, each of its ranks has a group with a rank 0.
+    is_first = wrapper._module_state.mesh.rank_group.rank == 0 and all(entries[key] is not None for key in tensors)
     return entries if only is None or is_first else {}
 
 

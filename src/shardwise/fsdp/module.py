@@ -8,12 +8,9 @@ from typing import Any, Literal, NoReturn, cast
 import torch
 from torch import Tensor, nn
 
-from shardwise.engine.gathered import lend
-from shardwise.engine.passes import passes
-from shardwise.engine.registry import gate_of_mesh
-from shardwise.engine.settings import Settings
+from shardwise.engine import RUNTIME, Settings, unshard_manually
 from shardwise.errors import ShardingError
-from shardwise.fsdp.bridge import own_modules, site_at
+from shardwise.fsdp.bridge import own_modules, state_at
 
 
 class UnshardHandle:
@@ -40,11 +37,11 @@ class FSDPModule:
 
     def _settings(self, recurse: bool = False) -> list[Settings]:
         module = cast(nn.Module, self)
-        return [site_at(m).settings for m in (module.modules() if recurse else [module]) if isinstance(m, FSDPModule)]
+        return [state_at(m).settings for m in (module.modules() if recurse else [module]) if isinstance(m, FSDPModule)]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        passes.recall()  # `to` and its kin must find the shards
-        passes.let_go()
+        RUNTIME.reshard_manual()  # `to` and its kin must find the shards
+        RUNTIME.residency.end_retention()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
@@ -55,7 +52,7 @@ class FSDPModule:
         """
         module = cast(nn.Module, self)
         handle = UnshardHandle()
-        handle._pending = lambda: lend(module, own_modules(module, lambda m: isinstance(m, FSDPModule)))
+        handle._pending = lambda: unshard_manually(module, own_modules(module, lambda m: isinstance(m, FSDPModule)))
         if async_op:
             return handle
         handle.wait()
@@ -63,12 +60,12 @@ class FSDPModule:
 
     def reshard(self) -> None:
         """Undo `unshard`."""
-        passes.recall([self])
+        RUNTIME.reshard_manual([self])
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """With False, backwards keep whole gradients on each rank. The next one with True reduces their sum."""
         for settings in self._settings(recurse):
-            settings.sync = settings.sync_replicas = bool(requires_gradient_sync)
+            settings.sync_gradients = settings.sync_replicas = bool(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """With False, backwards on a 2-D mesh reduce within each replica. The next one with True averages those."""
@@ -77,24 +74,27 @@ class FSDPModule:
 
     def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
         """Reduce what backwards without gradient sync have kept back, if sync is now on again."""
-        site = site_at(cast(nn.Module, self))
-        gate = gate_of_mesh(site.grid.mesh)
+        state = state_at(cast(nn.Module, self))
         token = torch.zeros((), device="cpu", requires_grad=True)
-        token.register_hook(lambda _: passes.reach_backward(gate, site.settings.divergent))
+
+        def reach(grad: Tensor) -> None:
+            RUNTIME.reach(state.mesh, state.settings)
+
+        token.register_hook(reach)
         token.backward()  # the end of any backward does that
         return GradientReductionHandle() if async_op else None
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         """With False, keep whole weights from backward for the next forward. An optimizer step drops them."""
         for settings in self._settings(recurse):
-            settings.stay_whole = not reshard_after_backward
+            settings.reshard_after_backward = bool(reshard_after_backward)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """With False, keep whole weights from forward to backward."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward is {reshard_after_forward!r}. Give a bool.")
         for settings in self._settings(recurse):
-            settings.keep_weights = not reshard_after_forward
+            settings.reshard_after_forward = reshard_after_forward
 
     def set_modules_to_forward_prefetch(self, modules: list[FSDPModule]) -> None:
         """Gather this many units ahead. Which ones come next is learned from earlier forwards."""
@@ -125,8 +125,12 @@ class FSDPModule:
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Sum gradients with `comm(output_tensor, input_tensor, group, op)`. The engine allocates the tensors."""
-        site = site_at(cast(nn.Module, self))
-        group, settings, ranks = site.grid.mesh.get_group(site.grid.mesh.ndim - 1), site.settings, site.grid.team.size
+        state = state_at(cast(nn.Module, self))
+        group, settings, ranks = (
+            state.mesh.device_mesh.get_group(state.mesh.device_mesh.ndim - 1),
+            state.settings,
+            state.mesh.rank_group.size,
+        )
 
         def reducer(whole: Tensor, shard: Tensor) -> None:
             share = whole / (settings.divide_by or ranks)
@@ -134,7 +138,7 @@ class FSDPModule:
             if work is not None:
                 work.wait()
 
-        if site.grid.split:  # otherwise there is no reduce-scatter
+        if state.mesh.spec.split:  # otherwise there is no reduce-scatter
             settings.reducer = reducer
 
     # ---- what the engine always does, or never needs

@@ -14,10 +14,17 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.device import CPU
-from shardwise.engine import state
-from shardwise.engine.gate import Gate
-from shardwise.engine.pieces import Router, local, placed_like
-from shardwise.engine.registry import gate_for
+from shardwise.engine import (
+    OPTIMIZER_COUNTERS,
+    Coordinator,
+    Router,
+    coordinator_for,
+    full_tensors,
+    local,
+    on_host,
+    placed_like,
+    shard_like,
+)
 from shardwise.errors import ShardingError
 from shardwise.fsdp.api import OptimStateKeyType, StateDictType, ours
 from shardwise.fsdp.model_state import settings_of
@@ -202,11 +209,11 @@ def _by_position(saved: StateDict, model: nn.Module, groups: Groups) -> StateDic
 
 def _sharded(saved: StateDict, model: nn.Module, optim: Optimizer, to_host: bool) -> StateDict:
     named = _by_name(saved, model, _groups(model, optim))
-    return named | {"state": _torch.tree_map_only(Tensor, state.on_host if to_host else lambda t: t, named["state"])}
+    return named | {"state": _torch.tree_map_only(Tensor, on_host if to_host else lambda t: t, named["state"])}
 
 
-def _rank_0(gate: Gate, group: dist.ProcessGroup | None) -> int:
-    return 0 if group is None else gate.ranks.index(dist.get_global_rank(group, 0))
+def _rank_0(coordinator: Coordinator, group: dist.ProcessGroup | None) -> int:
+    return 0 if group is None else coordinator.ranks.index(dist.get_global_rank(group, 0))
 
 
 def _whole(
@@ -218,10 +225,10 @@ def _whole(
     group: dist.ProcessGroup | None,
 ) -> StateDict:
     named = _by_name(saved, model, _groups(model, optim))
-    gate = gate_for(model.parameters())
-    only = _rank_0(gate, group) if rank0_only and gate else None
-    wholes = state.whole(named["state"], "a full optimizer state dict", only=only, to_host=to_host)
-    return named | {"state": wholes} if gate is None or only in (None, gate.rank) else {}
+    coordinator = coordinator_for(model.parameters())
+    only = _rank_0(coordinator, group) if rank0_only and coordinator else None
+    wholes = full_tensors(named["state"], "a full optimizer state dict", only=only, to_host=to_host)
+    return named | {"state": wholes} if coordinator is None or only in (None, coordinator.rank) else {}
 
 
 def _sharded_entries(saved: StateDict, params: dict[Any, Tensor]) -> list[tuple[Any, str, DTensor]]:
@@ -229,7 +236,7 @@ def _sharded_entries(saved: StateDict, params: dict[Any, Tensor]) -> list[tuple[
     entries = [(key, name, value) for key in params for name, value in saved["state"].get(key, {}).items()]
     tensors = [(key, name, value) for key, name, value in entries if isinstance(value, Tensor)]
     # For a 0-dim parameter, only the other parameters tell a counter from a tensor of its shape.
-    counters = state.COUNTERS | {name for key, name, value in tensors if params[key].ndim and not len(value.shape)}
+    counters = OPTIMIZER_COUNTERS | {name for key, name, value in tensors if params[key].ndim and not len(value.shape)}
     return [
         (key, name, param)
         for key, name, _ in tensors
@@ -247,7 +254,7 @@ def _with_entries(saved: StateDict, entries: dict[tuple[Any, str], Any]) -> Stat
 def _loadable(saved: StateDict, model: nn.Module, groups: Groups) -> StateDict:
     entries = _sharded_entries(saved, _match(saved, model, groups))
     _check_shapes(saved, entries)
-    fitted = {(key, name): state.fit(saved["state"][key][name], param, str(key)) for key, name, param in entries}
+    fitted = {(key, name): shard_like(saved["state"][key][name], param, str(key)) for key, name, param in entries}
     # torch's load_state_dict keeps the tensors that it is given, and the next step would change the caller's.
     rest = _with_entries(saved, dict.fromkeys(fitted))
     rest["state"] = _torch.tree_map_only(Tensor, Tensor.clone, rest["state"])
@@ -265,24 +272,38 @@ def _check_shapes(saved: StateDict, entries: list[tuple[Any, str, DTensor]]) -> 
 
 def _scatter(saved: StateDict | None, model: nn.Module, groups: Groups, group: dist.ProcessGroup | None) -> StateDict:
     """Give every rank its pieces of rank 0's whole state, one tensor at a time."""
-    gate = gate_for(model.parameters())
-    if gate is None:
+    coordinator = coordinator_for(model.parameters())
+    if coordinator is None:
         return saved or {}
-    source = _rank_0(gate, group)
-    with gate.together("scatter an optimizer state dict"):
+    source = _rank_0(coordinator, group)
+    with coordinator.together("scatter an optimizer state dict"):
         outline = None
-        if gate.rank == source:
+        if coordinator.rank == source:
             saved = saved or {}
             entries = _sharded_entries(saved, _match(saved, model, groups))
             _check_shapes(saved, entries)
             dtypes = {(key, name): saved["state"][key][name].dtype for key, name, _ in entries}
             rest = _torch.tree_map_only(Tensor, lambda t: t.to(CPU, copy=True), _with_entries(saved, dtypes))
             outline = pickle.dumps((rest, list(dtypes)))
-        rest, places = pickle.loads(gate.share(outline)[source])  # a peer of this very job wrote it
-        params, router, pieces = _match(rest, model, groups), Router(gate), {}
+        rest, places = pickle.loads(coordinator.share(outline)[source])  # a peer of this very job wrote it
+        params, router, pieces = _match(rest, model, groups), Router(coordinator), {}
         for key, name in places:
             param = cast(DTensor, params[key])
             piece = torch.empty_like(local(param), dtype=rest["state"][key][name])
-            router.scatter(saved["state"][key][name] if saved and gate.rank == source else None, source, param, piece)
+            _scatter_tensor(
+                router,
+                saved["state"][key][name] if saved and coordinator.rank == source else None,
+                source,
+                param,
+                piece,
+            )
             pieces[key, name] = placed_like(param, piece)
     return _with_entries(rest, pieces)
+
+
+def _scatter_tensor(router: Router, full: Tensor | None, source: int, param: Tensor, shard: Tensor) -> None:
+    """Fill every rank's `shard` with its part, were it placed as `param` is, of the source rank's `full`."""
+    holders = router.holders(param)
+    for copy in range(len(holders.copies)):  # one at a time, so that the message does not grow with their number
+        sends = [] if full is None else holders.parcels(copy, param, full)
+        router.exchange(sends, [(source, shard)] if holders.copy_of[router.coordinator.rank] == copy else [])()

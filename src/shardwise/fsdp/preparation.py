@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.engine.survey import replaced, successor
+from shardwise.engine import successor
 from shardwise.errors import ShardingError
 
 Groups = dist.ProcessGroup | tuple[dist.ProcessGroup, dist.ProcessGroup] | None
@@ -95,8 +94,8 @@ class Materialiser:
     def record(self) -> None:
         """After sharding: let later units that hold the same meta parameter find what it has become."""
         for module, name, blank in self._homes:
-            if slot := successor(module.get_parameter(name)):
-                replaced[blank] = weakref.ref(slot)
+            if param := successor(module.get_parameter(name)):
+                param.replaces(blank)
 
 
 def _reset(module: nn.Module, device: torch.device) -> None:

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.engine.hooks import move_hooks
-from shardwise.engine.pieces import local
-from shardwise.engine.survey import replaced, successor
-from shardwise.engine.tensor_parallel import Piece
+from shardwise.engine import TensorParallel, local, move_hooks, successor
 from shardwise.fsdp.api import DataParallelMeshDims
 
 
@@ -51,10 +46,10 @@ class Spanning:
     def widen(self) -> None:
         """After sharding."""
         for param, narrowed in self._narrowed.items():
-            slot = successor(narrowed)
-            assert slot is not None
-            slot.piece, slot.unit.has_pieces = Piece(param, reduced_axes=self._axes), True
-            replaced[param] = weakref.ref(slot)
+            sharded = successor(narrowed)
+            assert sharded is not None
+            sharded.extension = TensorParallel(param, reduced_axes=self._axes)
+            sharded.replaces(param)
         self._narrowed.clear()
 
     def _on_other_axes(self, param: DTensor) -> nn.Parameter:

@@ -13,10 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.api import shard
-from shardwise.engine.settings import Precision
-from shardwise.engine.sites import Region
-from shardwise.engine.survey import Survey, successor
-from shardwise.engine.unit import slot_of
+from shardwise.engine import Precision, Survey, sharded_param, successor, units_of
 from shardwise.errors import ShardingError
 from shardwise.fsdp import FullyShardedDataParallel
 from shardwise.optim import ByOwner, ShardedGradScaler
@@ -39,7 +36,7 @@ def options_for_shard(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(map(slot_of, model.parameters()))
+    return any(map(sharded_param, model.parameters()))
 
 
 def shard_once(model: nn.Module, options: dict[str, Any], device: torch.device, methods: Iterable[str] = ()) -> None:
@@ -55,18 +52,18 @@ def shard_once(model: nn.Module, options: dict[str, Any], device: torch.device, 
             f"The model is sharded already, so sharding={options!r} would do nothing. Give the options where it is "
             "sharded, as in shardwise.from_pretrained(name, **options), and none to the trainer."
         )
-    for unit in Region(model.modules()).units:
-        if unit.grid.team.size != dist.get_world_size():
+    for unit in units_of(model):
+        if unit.mesh.rank_group.size != dist.get_world_size():
             raise ShardingError(
-                f"The model is sharded over {unit.grid.team.size} of {dist.get_world_size()} ranks, but this trainer "
-                "gives each rank its own batches. Shard over all ranks, or write the loop yourself."
+                f"The model is sharded over {unit.mesh.rank_group.size} of {dist.get_world_size()} ranks, but this "
+                "trainer gives each rank its own batches. Shard over all ranks, or write the loop yourself."
             )
 
 
 def follow(optimizer: Optimizer) -> None:
     """Give an optimizer the shards of the parameters that it was made for, and let it load an unsharded state."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    moved = {param: slot.param for param in params if (slot := successor(param)) and slot.param is not param}
+    moved = {param: sharded.tensor for param in params if (sharded := successor(param)) and sharded.tensor is not param}
     if isinstance(optimizer, ByOwner):
         if moved:
             raise ShardingError("A ByOwner optimizer shares out its work when it is made. Make it after sharding.")

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 import shardwise
 from shardwise.checkpoint.foreign import refuse_torch_checkpoint
 from shardwise.checkpoint.optional import require
-from shardwise.engine import state
+from shardwise.engine import full_tensors
 from shardwise.errors import ShardingError
 from shardwise.integrations._common import SHARDS, follow, is_sharded, options_for_shard, shard_once, sharded_scaler
 
@@ -101,7 +101,7 @@ class Accelerator(accelerate.Accelerator):
         """Whole tensors in host memory on the main process, and an empty dict on the others."""
         model = self.unwrap_model(model) if unwrap else model
         kept = model.state_dict(keep_vars=True)  # so that tied weights are gathered once, and stay tied
-        whole = state.whole(kept, "a state dict", only=0, to_host=True)
+        whole = full_tensors(kept, "a state dict", only=0, to_host=True)
         if not self.is_main_process:
             return {}
         return {key: value.detach() if isinstance(value, Tensor) else value for key, value in whole.items()}

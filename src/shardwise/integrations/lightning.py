@@ -15,9 +15,7 @@ from torch.optim import Optimizer
 
 import shardwise
 from shardwise.checkpoint.optional import require
-from shardwise.engine import state as states
-from shardwise.engine.entries import leave_alone
-from shardwise.engine.sites import Region
+from shardwise.engine import full_tensors, units_of, unwrap_methods
 from shardwise.errors import CheckpointError, ShardingError
 from shardwise.integrations._common import follow, is_sharded, options_for_shard, shard_once, sharded_scaler
 
@@ -83,7 +81,7 @@ class Strategy(lightning.pytorch.strategies.DDPStrategy):
         # With manual optimization, a training step also changes weights, so listing them has to give the shards.
         steps = _STEPS if module.automatic_optimization else _STEPS[1:]
         shard_once(module, self._sharding, self.root_device, steps)
-        leave_alone(module, [name for name in dir(lightning.LightningModule) if name not in (*_STEPS, "forward")])
+        unwrap_methods(module, [name for name in dir(lightning.LightningModule) if name not in (*_STEPS, "forward")])
         _move_the_rest(module, self.root_device)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager[None]:
@@ -235,7 +233,7 @@ class _UnevenBatches(lightning.Callback):
     def _join(self, trainer: Any, module: nn.Module, *batch: Any) -> None:
         if self._counts and self._joined is None:
             self._joined = contextlib.ExitStack()
-            for settings in (unit.settings for unit in Region(module.modules()).units):
+            for settings in (unit.settings for unit in units_of(module)):
                 self._joined.callback(setattr, settings, "divergent", settings.divergent)
                 settings.divergent = True
             self._joined.enter_context(shardwise.join(module))
@@ -308,7 +306,7 @@ def _state_to_gather(optimizer: Optimizer) -> dict[str, Any]:
 
 def _whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """With whole tensors on rank 0, wherever in it there are shards."""
-    whole = states.whole(checkpoint, "a checkpoint", only=0, to_host=True)
+    whole = full_tensors(checkpoint, "a checkpoint", only=0, to_host=True)
     for name, value in checkpoint.items():
         if hasattr(value, "_metadata"):  # a state dict's record of its modules' versions
             whole[name]._metadata = value._metadata
@@ -319,7 +317,7 @@ def _save_folder(path: Any, models: Any, optimizers: Any, rest: dict[str, Any], 
     """Lightning's own part may hold any object, so it goes in as the bytes of `torch.save`: one atomic checkpoint."""
     if storage_options is not None or "://" in str(path):
         raise CheckpointError(f"A sharded checkpoint needs a plain path that all ranks share, not {path}.")
-    whole, data = states.whole(rest, "a checkpoint", to_host=True), io.BytesIO()
+    whole, data = full_tensors(rest, "a checkpoint", to_host=True), io.BytesIO()
     torch.save(whole, data)
     shardwise.save(path, models, optimizers, extra={"lightning": torch.frombuffer(data.getbuffer(), dtype=torch.uint8)})
 

@@ -15,9 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from shardwise.engine.gate import Gate
-from shardwise.engine.pieces import Router, whole_bytes
-from shardwise.engine.registry import gate_for
+from shardwise.engine import Coordinator, Router, coordinator_for, full_bytes
 from shardwise.errors import RankError, ShardingError
 from shardwise.optim.rounds import Rounds, choose_owners
 
@@ -83,8 +81,8 @@ class ByOwner(Optimizer):
         ]
         trial = self._class(blanks, **self._options)
         _check_fits(trial)
-        gate = gate_for(self._params())
-        size = 1 if gate is None else gate.size
+        coordinator = coordinator_for(self._params())
+        size = 1 if coordinator is None else coordinator.size
         if self._loads and size != len(self._loads):
             raise ShardingError(
                 f"This group is spread over {size} ranks, and the earlier ones over {len(self._loads)}. "
@@ -94,11 +92,11 @@ class ByOwner(Optimizer):
             self._given.append(_options(group))
             group.update({k: v for k, v in _options(complete).items() if not (isinstance(v, Tensor) and v.is_meta)})
         self.defaults = trial.defaults
-        self._rank, self._loads = 0 if gate is None else gate.rank, self._loads or [0] * size
+        self._rank, self._loads = 0 if coordinator is None else coordinator.rank, self._loads or [0] * size
         params = [param for group in groups for param in group["params"]]
         for trains in (True, False):  # frozen ones are spread too, in case they thaw, but weigh nothing
             chosen = [param for param in params if param.requires_grad == trains]
-            owners = choose_owners([whole_bytes(p) for p in chosen], self._loads if trains else list(self._loads))
+            owners = choose_owners([full_bytes(p) for p in chosen], self._loads if trains else list(self._loads))
             self._owners.update(zip(chosen, owners, strict=True))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -113,17 +111,20 @@ class ByOwner(Optimizer):
         def update(param: Tensor, weight: Tensor, grad: Tensor) -> None:
             changes.append(self._update(param, group_of[param], weight, grad))
 
-        gate = gate_for(params)
-        with torch.no_grad(), contextlib.nullcontext() if gate is None else gate.together("step a ByOwner optimizer"):
-            if gate is None:
+        coordinator = coordinator_for(params)
+        with (
+            torch.no_grad(),
+            contextlib.nullcontext() if coordinator is None else coordinator.together("step a ByOwner optimizer"),
+        ):
+            if coordinator is None:
                 for param in owners:
                     assert param.grad is not None
                     update(param, param.detach(), param.grad)
             else:
-                _check_ranks_agree(gate, params, self._owners)
-                Rounds(Router(gate), owners).run(update)
+                _check_ranks_agree(coordinator, params, self._owners)
+                Rounds(Router(coordinator), owners).run(update)
                 torch.autograd.graph.increment_version(list(owners))
-            self._keep(changes, gate)
+            self._keep(changes, coordinator)
         return loss
 
     def _update(self, param: Tensor, index: int, weight: Tensor, grad: Tensor) -> _Changes:
@@ -156,7 +157,7 @@ class ByOwner(Optimizer):
         before = self.param_groups[index]
         return {(index, key): value for key, value in _options(group).items() if value is not before.get(key)}
 
-    def _keep(self, changes: list[_Changes], gate: Gate | None) -> None:
+    def _keep(self, changes: list[_Changes], coordinator: Coordinator | None) -> None:
         """Write into every rank's groups what the optimizer keeps there, as LAMB does its count of steps."""
         plain = []
         for (index, key), value in (item for change in changes for item in change.items()):
@@ -164,7 +165,7 @@ class ByOwner(Optimizer):
                 plain.append((index, key, value))
             else:
                 self.param_groups[index][key] = value
-        told = [plain] if gate is None else gate.share(list(dict.fromkeys(plain)))
+        told = [plain] if coordinator is None else coordinator.share(list(dict.fromkeys(plain)))
         agreed: _Changes = {}
         for index, key, value in (item for items in told for item in items):
             if agreed.setdefault((index, key), value) != value:
@@ -225,7 +226,7 @@ def _check_fits(trial: Optimizer) -> None:
         )
 
 
-def _check_ranks_agree(gate: Gate, params: list[Tensor], owners: dict[Tensor, int]) -> None:
+def _check_ranks_agree(coordinator: Coordinator, params: list[Tensor], owners: dict[Tensor, int]) -> None:
     """Messages of different sizes would abort the process, and a plain tensor's owner overwrites the other copies."""
     listing = [(tuple(p.shape), p.dtype, owners[p], None if p.grad is None else p.grad.dtype) for p in params]
     stepped = [(index, p, p.grad) for index, p in enumerate(params) if p.grad is not None]
@@ -234,7 +235,7 @@ def _check_ranks_agree(gate: Gate, params: list[Tensor], owners: dict[Tensor, in
         if grad.is_sparse:
             raise ShardingError(f"Parameter {index} has a sparse gradient. Give it an optimizer of its own.")
     prints = [[float(t.abs().sum(dtype=torch.float32)) for t in (p, grad)] for _, p, grad in plain]
-    told = gate.share((zlib.crc32(repr(listing).encode()), len(stepped), prints))
+    told = coordinator.share((zlib.crc32(repr(listing).encode()), len(stepped), prints))
     for rank, (checksum, count, _) in enumerate(told):
         if checksum != told[0][0]:
             raise RankError(

@@ -9,12 +9,11 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.linalg import vector_norm
 
 from shardwise import _torch
-from shardwise.engine.pieces import piece_count
-from shardwise.engine.registry import gate_for
-from shardwise.engine.weights import Listed
+from shardwise.engine import LazyWeight, coordinator_for, split_axes
 from shardwise.optim.gradients import batches, settled, values
 
 
@@ -47,7 +46,7 @@ def clip_grad_norm_(
         if not isinstance(param, Tensor):
             raise TypeError(f"Expected parameters, but got a {type(param).__name__}. Pass model.parameters().")
     # Within a model's method, such as a training step, `parameters()` gives stand-ins for whole weights.
-    params = [param.slot.param if isinstance(param, Listed) else param for param in params]
+    params = [param.param.tensor if isinstance(param, LazyWeight) else param for param in params]
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm is {max_norm}, which would flip or spoil the gradients. Pass a number from 0 up.")
     if not params:
@@ -65,8 +64,10 @@ def clip_grad_norm_(
 
 
 def _joint_norm(params: list[Tensor], order: float) -> Tensor:
-    gate = gate_for(params)
-    rank, size, device = (0, 1, params[0].device) if gate is None else (gate.rank, gate.size, gate.device)
+    coordinator = coordinator_for(params)
+    rank, size, device = (
+        (0, 1, params[0].device) if coordinator is None else (coordinator.rank, coordinator.size, coordinator.device)
+    )
     dtype = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in params) else torch.float32
 
     def slots() -> Tensor:
@@ -80,12 +81,12 @@ def _joint_norm(params: list[Tensor], order: float) -> Tensor:
                     filled[index] = values(settled(param)).ne(0).any().to(filled)
         return filled
 
-    if gate is None:
+    if coordinator is None:
         norms = slots()
     else:
-        with gate.together(f"clip the gradients of {len(params)} parameters by their norm of order {order}"):
+        with coordinator.together(f"clip the gradients of {len(params)} parameters by their norm of order {order}"):
             norms = slots()
-            dist.all_reduce(norms, group=gate.group)
+            dist.all_reduce(norms, group=coordinator.process_group)
     norm: Tensor = vector_norm(norms, order)
     # Below order 0, a rank with nothing to measure gives infinity. With no gradient anywhere the norm is 0.
     return norm.masked_fill(norm.isinf(), 0) if order < 0 and all(p.grad is None for p in params) else norm
@@ -96,7 +97,8 @@ def _local_norm(params: list[Tensor], order: float, ranks: int, like: Tensor) ->
     by_copies: defaultdict[int, list[Tensor]] = defaultdict(list)
     for param in params:
         if param.grad is not None:
-            by_copies[ranks // piece_count(param)].append(values(settled(param)))
+            shards = math.prod(map(param.device_mesh.size, split_axes(param))) if isinstance(param, DTensor) else 1
+            by_copies[ranks // shards].append(values(settled(param)))
     norms = [like.new_full((), 0.0 if order > 0 else math.inf)]  # what changes no norm
     for copies, grads in by_copies.items():
         for batch in batches(grads):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise.engine.pieces import local
+from shardwise.engine import local
 
 
 def settled(param: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shardwise.engine import pieces
-from shardwise.engine.pieces import Parcel, Router, local, whole_bytes
+from shardwise.engine import Parcel, Router, full_bytes, local
 from shardwise.optim.gradients import settled
 
 Update = Callable[[Tensor, Tensor, Tensor], None]  # (parameter, whole weight, whole gradient); changes the weight
@@ -32,7 +31,7 @@ class Rounds:
     """One optimizer step over the parameters in `owners`, which all have gradients."""
 
     def __init__(self, router: Router, owners: Mapping[Tensor, int]) -> None:
-        self.router, self.owners, self.me = router, owners, router.gate.rank
+        self.router, self.owners, self.me = router, owners, router.coordinator.rank
 
     def run(self, update: Update) -> None:
         """Call `update` for each parameter on its owner. The next round arrives, and the last one leaves, meanwhile."""
@@ -63,7 +62,7 @@ class Rounds:
         for param in sorted(self.owners, key=self._cost, reverse=True):
             queues[self.owners[param]].append(param)
         while waiting := [queue for queue in queues.values() if queue]:
-            limit = max(pieces.MESSAGE_BYTES // 2, *(self._cost(queue[0]) for queue in waiting))  # half is gradients
+            limit = max(Router.MESSAGE_BYTES // 2, *(self._cost(queue[0]) for queue in waiting))  # half is gradients
             params = []
             for queue in waiting:
                 room = limit
@@ -77,10 +76,10 @@ class Rounds:
 
     def _copies_a_wave(self, param: Tensor) -> int:
         """A result goes back to many copies in several waves, so that no message grows with the number of ranks."""
-        return min(self._copies(param), max(1, pieces.MESSAGE_BYTES // 2 // max(1, whole_bytes(param))))
+        return min(self._copies(param), max(1, Router.MESSAGE_BYTES // 2 // max(1, full_bytes(param))))
 
     def _cost(self, param: Tensor) -> int:
-        return whole_bytes(param) * self._copies_a_wave(param)
+        return full_bytes(param) * self._copies_a_wave(param)
 
     def _collect(self, params: list[Tensor]) -> tuple[Callable[[], None], dict[Tensor, Tensor], dict[Tensor, Tensor]]:
         sends: list[Parcel] = []

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.device import accelerator_type
-from shardwise.engine.registry import gate_for
+from shardwise.engine import coordinator_for
 from shardwise.optim.gradients import batches, values
 
 
@@ -68,8 +68,8 @@ class ShardedGradScaler(_torch.OpenGradScaler):
         super().update(None if new_scale is None else float(new_scale))
 
     def _scale_device(self, params: list[Tensor]) -> torch.device:
-        if gate := gate_for(params):
-            return gate.device
+        if coordinator := coordinator_for(params):
+            return coordinator.device
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return accelerator if accelerator and accelerator.type == self._device_type else params[0].device
 
@@ -82,14 +82,14 @@ class ShardedGradScaler(_torch.OpenGradScaler):
         return votes[0].clamp(max=1.0).to(inverse.device)
 
     def _sum_over_ranks(self, params: list[Tensor], votes: Tensor) -> Tensor:
-        gate = gate_for(params)
-        if gate is not None:
-            votes = votes.to(gate.device)
-            with gate.together("look for overflows in the gradients"):
-                dist.all_reduce(votes, group=gate.group)
+        coordinator = coordinator_for(params)
+        if coordinator is not None:
+            votes = votes.to(coordinator.device)
+            with coordinator.together("look for overflows in the gradients"):
+                dist.all_reduce(votes, group=coordinator.process_group)
         if dist.is_initialized():
             wanted = dist.get_process_group_ranks(self.process_group or dist.group.WORLD)
-            if gate is None or not set(wanted) <= set(gate.ranks):  # pipeline stages, or nothing sharded
+            if coordinator is None or not set(wanted) <= set(coordinator.ranks):  # pipeline stages, or nothing sharded
                 dist.all_reduce(votes, group=self.process_group)
         return votes
 

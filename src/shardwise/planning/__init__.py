@@ -16,18 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
-from shardwise.engine.choose import Selector
-from shardwise.engine.settings import Precision
+from shardwise.engine import Precision
 from shardwise.errors import ShardingError
 from shardwise.planning import costs
 from shardwise.planning.costs import Group, MakeOptimizer
-from shardwise.planning.outline import Outline, Unit
+from shardwise.planning.outline import Outline, OutlinedUnit
 from shardwise.planning.replay import Replay
 from shardwise.planning.result import Option, Plan, PlannedUnit
 from shardwise.planning.trace import Event, Step, Trace, Tracer, without_activations
+from shardwise.selection import Selector
 from shardwise.text import parse_bytes
 from shardwise.transport.c10d import PointToPoint, Transport
-from shardwise.transport.shared import SharedMemory
+from shardwise.transport.shared_memory import SharedMemory
 
 __all__ = ["Option", "Plan", "PlannedUnit", "plan"]
 
@@ -183,7 +183,7 @@ def _loss_of(output: Any) -> Any:
     return sum(leaf.mean().real for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)
 
 
-def _describe(unit: Unit) -> PlannedUnit:
+def _describe(unit: OutlinedUnit) -> PlannedUnit:
     counts = [sum(w.shape.numel() for w in unit.weights if w.trainable or every) for every in (True, False)]
     return PlannedUnit(unit.name, counts[0], counts[1], sum(weight.whole_bytes for weight in unit.weights))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.device import SlabLayout
-from shardwise.engine.layout import Rows, messages
-from shardwise.planning.hollow import DryRun, Hollow, Layout, Memory
-from shardwise.planning.outline import Unit, Weight
+from shardwise.engine import Layout, choose_layout, messages
+from shardwise.planning.hollow import DryRun, Geometry, Hollow, Memory
+from shardwise.planning.outline import OutlinedUnit, Weight
 from shardwise.transport.c10d import PointToPoint, Transport
-from shardwise.transport.shared import SharedMemory
+from shardwise.transport.shared_memory import SharedMemory
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -30,8 +31,8 @@ class Group:
     transport: type[Transport]
     offload: bool = False
 
-    def rows(self, weight: Weight) -> Rows:
-        return Rows(tuple(weight.shape), self.shards if weight.shape and weight.shape.numel() else 1, 0)
+    def layout(self, weight: Weight) -> Layout:
+        return choose_layout(tuple(weight.shape), self.shards, 0)
 
 
 class GatherCost(NamedTuple):
@@ -48,25 +49,25 @@ class ReduceCost(NamedTuple):
     sent: int
 
 
-def shard_bytes(unit: Unit, group: Group) -> int:
-    return sum(group.rows(weight).local_numel * weight.dtype.itemsize for weight in unit.weights)
+def shard_bytes(unit: OutlinedUnit, group: Group) -> int:
+    return sum(math.prod(group.layout(weight).local_shape) * weight.dtype.itemsize for weight in unit.weights)
 
 
-def pinned_slack(units: Sequence[Unit], group: Group) -> int:
+def pinned_slack(units: Sequence[OutlinedUnit], group: Group) -> int:
     """What offload's slabs hold beyond the shards and the gradients, which arrive in the opposite order."""
     weights = [weight for unit in units for weight in unit.weights]
     weights += [weight for weight in reversed(weights) if weight.trainable]
-    sizes = [group.rows(weight).local_numel * weight.dtype.itemsize for weight in weights]
+    sizes = [math.prod(group.layout(weight).local_shape) * weight.dtype.itemsize for weight in weights]
     layout = SlabLayout()
     for nbytes in sizes:
         layout.place(nbytes)
     return sum(layout.sizes) - sum(sizes)
 
 
-def gather_cost(unit: Unit, group: Group) -> GatherCost:
+def gather_cost(unit: OutlinedUnit, group: Group) -> GatherCost:
     whole, travelling = 0, []
     for index, weight in enumerate(unit.weights):
-        rows, dtype = group.rows(weight), weight.compute_dtype
+        rows, dtype = group.layout(weight), weight.compute_dtype
         at_hand = group.transport is SharedMemory if rows.ranks > 1 else not group.offload
         if not (at_hand and dtype is weight.dtype):
             whole += rows.ranks * rows.chunk * dtype.itemsize
@@ -80,9 +81,9 @@ def gather_cost(unit: Unit, group: Group) -> GatherCost:
     return GatherCost(whole, packed, sent)
 
 
-def reduce_cost(unit: Unit, group: Group) -> ReduceCost:
+def reduce_cost(unit: OutlinedUnit, group: Group) -> ReduceCost:
     weights = [weight for weight in unit.weights if weight.trainable]
-    rows = [group.rows(weight) for weight in weights]
+    rows = [group.layout(weight) for weight in weights]
     kinds = [(weight.reduce_dtype, its.ranks) for weight, its in zip(weights, rows, strict=True)]
     sizes = ((index, kind, rows[index].chunk, kind[0].itemsize) for index, kind in enumerate(kinds))
     in_flight = passing = mailbox = sent = 0
@@ -119,13 +120,15 @@ class _Meter(DryRun):
         self.live -= nbytes
 
 
-def optimizer_cost(units: Sequence[Unit], group: Group, make: MakeOptimizer, accelerator: bool) -> tuple[int, int]:
+def optimizer_cost(
+    units: Sequence[OutlinedUnit], group: Group, make: MakeOptimizer, accelerator: bool
+) -> tuple[int, int]:
     """The bytes of state, and the most that a step holds beside them. It steps one hollow shard of each shape."""
-    shards = ((group.rows(weight), weight.dtype) for unit in units for weight in unit.weights if weight.trainable)
-    counts = Counter(Layout(rows.local_shape, rows.strides, 0, dtype) for rows, dtype in shards)
+    shards = ((group.layout(weight), weight.dtype) for unit in units for weight in unit.weights if weight.trainable)
+    counts = Counter(Geometry(rows.local_shape, rows.strides, 0, dtype) for rows, dtype in shards)
     params: dict[Any, int] = {Hollow.of(layout, Memory()).requires_grad_(): count for layout, count in counts.items()}
     for param in params:
-        param.grad = Hollow.of(Layout.of(param), Memory())
+        param.grad = Hollow.of(Geometry.of(param), Memory())
     with torch.random.fork_rng(devices=[]), _Meter() as meter:
         optimizer = make(list(params))
         for options in optimizer.param_groups:

@@ -41,14 +41,14 @@ class Memory:
     __del__ = free
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     offset: int
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
+    def of(cls, tensor: Tensor) -> Geometry:
         return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     def on_meta(self) -> Tensor:
@@ -61,7 +61,7 @@ class Hollow(Tensor):
     memory: Memory
 
     @classmethod
-    def of(cls, layout: Layout, memory: Memory) -> Hollow:
+    def of(cls, layout: Geometry, memory: Memory) -> Hollow:
         tensor: Any = _torch.hollow(cls, layout.shape, layout.dtype, CPU, layout.strides, layout.offset)
         tensor.memory = memory
         return tensor  # type: ignore[no-any-return]
@@ -78,7 +78,7 @@ class Hollow(Tensor):
 
 
 class _Result(NamedTuple):
-    layout: Layout
+    layout: Geometry
     nbytes: int
     source: int | None  # the input whose memory it shares
     is_source: bool  # as the result of an in-place operation is
@@ -127,7 +127,7 @@ class DryRun(_torch.TorchDispatchMode):  # type: ignore[misc]
         source = inputs[result.source]
         if not result.is_source:
             return Hollow.of(result.layout, source.memory if isinstance(source, Hollow) else Memory())
-        if isinstance(source, Hollow) and Layout.of(source) != result.layout:
+        if isinstance(source, Hollow) and Geometry.of(source) != result.layout:
             _torch.restride_hollow(source, *result.layout[:3])
         return source
 
@@ -147,7 +147,7 @@ class DryRun(_torch.TorchDispatchMode):  # type: ignore[misc]
                 return tensor
             memory = self.allocate(storage.nbytes(), func, inputs)
             if not real and tensor.is_floating_point():
-                return Hollow.of(Layout.of(tensor), memory)
+                return Hollow.of(Geometry.of(tensor), memory)
             storage.shardwise_memory = memory
             return tensor
 
@@ -158,7 +158,7 @@ def _signature(value: Any, tensors: list[Tensor]) -> object:
     """All that the layout of a result can depend on. The tensors are collected on the way."""
     if isinstance(value, Tensor):
         tensors.append(value)
-        return Layout.of(value)
+        return Geometry.of(value)
     if isinstance(value, tuple | list):
         return tuple([_signature(one, tensors) for one in value])
     return type(value), value
@@ -172,7 +172,7 @@ def _predict(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool, b
     found: list[_Result] = []
 
     def twin(tensor: Tensor) -> Tensor:
-        layout = Layout.of(tensor)
+        layout = Geometry.of(tensor)
         twins.append((layout._replace(dtype=torch.bfloat16) if tensor.dtype is narrowed else layout).on_meta())
         return twins[-1]
 
@@ -180,7 +180,9 @@ def _predict(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool, b
         storage, dtype = tensor.untyped_storage(), narrowed or tensor.dtype
         source = next((index for index, one in enumerate(twins) if one.untyped_storage() is storage), None)
         nbytes = storage.nbytes() // tensor.itemsize * dtype.itemsize
-        found.append(_Result(Layout.of(tensor)._replace(dtype=dtype), nbytes, source, any(tensor is t for t in twins)))
+        found.append(
+            _Result(Geometry.of(tensor)._replace(dtype=dtype), nbytes, source, any(tensor is t for t in twins))
+        )
         return found[-1]
 
     args, kwargs = _torch.tree_map_only(Tensor, twin, (args, kwargs))

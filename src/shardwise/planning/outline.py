@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.engine.choose import Selector, select
-from shardwise.engine.settings import Precision
-from shardwise.engine.survey import Entry, Survey
+from shardwise.engine import Entry, Precision, Survey, lowered
 from shardwise.errors import ShardingError
-from shardwise.planning.hollow import REAL_UP_TO, Hollow, Layout, Memory
+from shardwise.planning.hollow import REAL_UP_TO, Geometry, Hollow, Memory
+from shardwise.selection import Selector, select
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,11 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
+class OutlinedUnit:
     name: str
     weights: list[Weight]
     entries: list[Entry]  # where the copy keeps each weight
-    members: int  # the modules that share it
+    blocks: int  # the modules that share it
 
 
 class Outline:
@@ -47,12 +46,12 @@ class Outline:
                 "shardwise.plan takes the model as it is before sharding. Build one on the meta device."
             )
         chosen = select(model, units)
-        survey = Survey(model, chosen, set(), precision, bundled=units is None)
+        survey = Survey(model, chosen, set(), precision, bucketed=units is None)
         survey.check()
         if not survey.units:
             raise ValueError(f"This {type(model).__name__} has no parameters, so there is nothing to shard.")
         self.precision = precision
-        self.buffer_bytes = sum(b.numel() * _lowered(b.dtype, precision.buffers).itemsize for b in model.buffers())
+        self.buffer_bytes = sum(b.numel() * lowered(b.dtype, precision.buffers).itemsize for b in model.buffers())
         copies: dict[int, Any] = {id(tensor): _without_memory(tensor) for tensor in _tensors_of(model)}
         try:
             self.model = copy.deepcopy(model, copies).train()
@@ -60,18 +59,18 @@ class Outline:
             raise ShardingError(
                 f"shardwise.plan works on a copy.deepcopy of the model, which failed: {error}"
             ) from error
-        contents = [[entry for module in modules for entry in survey.units[module]] for modules in survey.bundles]
+        contents = [[entry for module in modules for entry in survey.units[module]] for modules in survey.buckets]
         self.units = [
-            Unit(
+            OutlinedUnit(
                 survey.unit_name(modules),
                 [_weight(entry, precision) for entry in entries],
                 [Entry(e.name, e.exempt, [(copies[id(home)], key) for home, key in e.homes]) for e in entries],
                 len(modules),
             )
-            for modules, entries in zip(survey.bundles, contents, strict=True)
+            for modules, entries in zip(survey.buckets, contents, strict=True)
         ]
         # The modules whose call makes units whole, and those units.
-        self.boundaries: dict[nn.Module, list[Unit]] = {copies[id(module)]: [] for module in (model, *chosen)}
+        self.boundaries: dict[nn.Module, list[OutlinedUnit]] = {copies[id(module)]: [] for module in (model, *chosen)}
         for unit, entries in zip(self.units, contents, strict=True):
             for module in dict.fromkeys(path[-1] for entry in entries for path in entry.paths):
                 self.boundaries[copies[id(module)]].append(unit)
@@ -92,16 +91,12 @@ def _tensors_of(model: nn.Module) -> list[Tensor]:
 
 def _without_memory(tensor: Tensor) -> Tensor:
     if tensor.is_meta or tensor.requires_grad or isinstance(tensor, nn.Parameter) or tensor.numel() > REAL_UP_TO:
-        return Hollow.of(Layout.of(tensor), Memory())
+        return Hollow.of(Geometry.of(tensor), Memory())
     return tensor.to("cpu", copy=True)
 
 
 def _weight(entry: Entry, precision: Precision) -> Weight:
     param = entry.param
     compute, reduce = (None, None) if entry.exempt else (precision.compute, precision.reduce)
-    dtypes = _lowered(param.dtype, compute), _lowered(param.dtype, reduce)
+    dtypes = lowered(param.dtype, compute), lowered(param.dtype, reduce)
     return Weight(param.shape, param.dtype, *dtypes, param.requires_grad)
-
-
-def _lowered(dtype: torch.dtype, to: torch.dtype | None) -> torch.dtype:
-    return to if to and dtype.is_floating_point and dtype.itemsize > 1 else dtype

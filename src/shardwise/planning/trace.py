@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
-from shardwise.engine.casts import Cast
-from shardwise.engine.layout import Rows
-from shardwise.planning.hollow import DryRun, Hollow, Layout, Memory
-from shardwise.planning.outline import Outline, Unit, Weight
+from shardwise.engine import Cast, Layout
+from shardwise.planning.hollow import DryRun, Geometry, Hollow, Memory
+from shardwise.planning.outline import Outline, OutlinedUnit, Weight
 
 Step = Callable[[nn.Module], Tensor]  # runs a forward, and returns the loss
 
@@ -36,7 +35,7 @@ class Kind(enum.Enum):
 class Block:
     nbytes: int
     kind: Kind = Kind.ACTIVATION
-    unit: Unit | None = None
+    unit: OutlinedUnit | None = None
 
 
 class Event(enum.Enum):
@@ -62,8 +61,10 @@ class Tracer(DryRun):
         self._accelerator = accelerator
         self._events: Trace = []
         self._recompute = False
-        self._running: set[Unit] = set()
-        self._bundles: dict[Unit, list[list[Tensor]]] = {}  # the weights that await each module yet to be called
+        self._running: set[OutlinedUnit] = set()
+        self._buckets: dict[
+            OutlinedUnit, list[list[Tensor]]
+        ] = {}  # the weights that await each module yet to be called
         self._casts: dict[nn.Module, tuple[torch.dtype | None, torch.dtype | None]] = {}  # of inputs, and of outputs
         precision = outline.precision
         for module in outline.boundaries:
@@ -91,11 +92,11 @@ class Tracer(DryRun):
             loss = step(self._outline.model)
             if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
                 raise ValueError("The step gave no loss: a single number that depends on a trainable parameter")
-            self._bundles.clear()
+            self._buckets.clear()
             self._events.append((Event.BACKWARD, None))
             # By its edge, since a backward from a tensor would run outside `kernels`, recomputation included.
             torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
-        self._bundles.clear()
+        self._buckets.clear()
         events, self._events = self._events, []
         return events
 
@@ -110,18 +111,18 @@ class Tracer(DryRun):
         if memory.label and memory.label.unit:
             self._events.append((Event.READ, memory.label.unit))
 
-    def reduce(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+    def reduce(self, unit: OutlinedUnit, grads: Sequence[Tensor | None]) -> None:
         for grad in grads:
             if isinstance(grad, Hollow) and grad.memory.label and grad.memory.label.kind is Kind.ACTIVATION:
                 grad.memory.label.kind = Kind.GRADIENT
                 grad.memory.free()
         self._events.append((Event.REDUCE, unit))
 
-    def _whole(self, unit: Unit, counted: bool = True) -> list[Tensor]:
+    def _whole(self, unit: OutlinedUnit, counted: bool = True) -> list[Tensor]:
         def make(weight: Weight) -> Tensor:
             memory = self.allocate(weight.whole_bytes if counted else 0)
             memory.label.kind, memory.label.unit = Kind.WEIGHT, unit
-            return Hollow.of(Layout(weight.shape, Rows(weight.shape, 1, 0).strides, 0, weight.compute_dtype), memory)
+            return Hollow.of(Geometry(weight.shape, Layout(weight.shape).strides, 0, weight.compute_dtype), memory)
 
         trainable = [weight for weight in unit.weights if weight.trainable]
         tracked: Iterator[Tensor] = iter(())
@@ -149,7 +150,7 @@ class Tracer(DryRun):
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             if module is self._outline.model:
-                self._bundles.clear()
+                self._buckets.clear()
                 self._events.append((Event.FORWARD, None))
             if self._recompute and is_block and torch.is_grad_enabled():
                 return checkpoint(functools.partial(run, **kwargs), *args, use_reentrant=False)
@@ -158,13 +159,13 @@ class Tracer(DryRun):
         vars(module)["forward"] = forward
 
     @contextlib.contextmanager
-    def _entered(self, unit: Unit) -> Iterator[None]:
+    def _entered(self, unit: OutlinedUnit) -> Iterator[None]:
         self._events.append((Event.ENTER, unit))
         self._running.add(unit)
         before = [entry.param for entry in unit.entries]
-        if not self._bundles.get(unit):
-            self._bundles[unit] = [self._whole(unit)] * unit.members
-        _put(unit, self._bundles[unit].pop())
+        if not self._buckets.get(unit):
+            self._buckets[unit] = [self._whole(unit)] * unit.blocks
+        _put(unit, self._buckets[unit].pop())
         try:
             yield
         finally:
@@ -173,7 +174,7 @@ class Tracer(DryRun):
             self._events.append((Event.LEAVE, unit))
 
 
-def without_activations(units: Sequence[Unit]) -> Trace:
+def without_activations(units: Sequence[OutlinedUnit]) -> Trace:
     """For a model that comes with no batch: each unit runs once, in order, inside the root's."""
     outer = [unit for unit in units if unit.name.endswith("(root)")]
     inner = [unit for unit in units if unit not in outer]
@@ -189,7 +190,7 @@ def without_activations(units: Sequence[Unit]) -> Trace:
     return events
 
 
-def _put(unit: Unit, tensors: Sequence[Tensor]) -> None:
+def _put(unit: OutlinedUnit, tensors: Sequence[Tensor]) -> None:
     for entry, tensor in zip(unit.entries, tensors, strict=True):
         for module, key in entry.homes:
             module._parameters[key] = tensor  # type: ignore[assignment]

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from torch import nn
 
-from shardwise.engine.gate import Gate
-from shardwise.engine.registry import gate_for
-from shardwise.engine.sites import Region
+from shardwise.engine import Coordinator, coordinator_for, units_of
 from shardwise.errors import ShardingError
 from shardwise.profiling import page
 from shardwise.profiling.recorder import Recorder
@@ -40,26 +38,28 @@ def profile(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"shardwise.profile takes a torch.nn.Module, not a {type(model).__name__}.")
-    units = Region(model.modules()).units
-    gate = gate_for(slot.param for unit in units for slot in unit.slots)
-    if gate is None:
+    units = units_of(model)
+    coordinator = coordinator_for(param.tensor for unit in units for param in unit.params)
+    if coordinator is None:
         raise ShardingError("shardwise.profile needs a sharded model. Call shardwise.shard(model) first.")
-    report, recorder = Report(), Recorder(units, gate.device)
-    with gate.together("profile"):  # which also starts the ranks' clocks together
-        target = gate.share(_prepared(Path(path)) if path is not None and gate.rank == 0 else None)[0]
+    report, recorder = Report(), Recorder(units, coordinator.device)
+    with coordinator.together("profile"):  # which also starts the ranks' clocks together
+        target = coordinator.share(_prepared(Path(path)) if path is not None and coordinator.rank == 0 else None)[0]
     with recorder.recording():
         yield report
-    with gate.together("the report of profile"):
+    with coordinator.together("the report of profile"):
         names = [unit.name for unit in units]
-        _fill(report, gate, recorder, names)
+        _fill(report, coordinator, recorder, names)
         if target is not None:
             report.path = Path(target)
             drawn = {rank.rank for rank in shown(report)}
-            timelines = gate.share(page.timeline(recorder) if gate.ranks[gate.rank] in drawn else None)
-            if gate.rank == 0:
+            timelines = coordinator.share(
+                page.timeline(recorder) if coordinator.ranks[coordinator.rank] in drawn else None
+            )
+            if coordinator.rank == 0:
                 title = type(model).__name__
                 page.write(report.path, page.render(title, report, names, filter(None, timelines), recorder))
-        if gate.rank == 0 and not quiet:
+        if coordinator.rank == 0 and not quiet:
             encoding = sys.stdout.encoding or "utf-8"
             print(str(report).encode(encoding, "replace").decode(encoding), flush=True)
 
@@ -76,9 +76,9 @@ def _prepared(path: Path) -> str:
     return str(path.absolute())
 
 
-def _fill(report: Report, gate: Gate, recorder: Recorder, names: list[str]) -> None:
+def _fill(report: Report, coordinator: Coordinator, recorder: Recorder, names: list[str]) -> None:
     own = (dict(recorder.seconds), dict(recorder.nbytes), recorder.peak_memory)
-    totals = {rank: Totals(*its) for rank, its in zip(gate.ranks, gate.share(own), strict=True)}
+    totals = {rank: Totals(*its) for rank, its in zip(coordinator.ranks, coordinator.share(own), strict=True)}
     report.units = of_units(names, totals)
     report.ranks = tuple(of_rank(*pair) for pair in totals.items())
-    report.seconds, report.steps = max(gate.share((recorder.elapsed, recorder.steps)))
+    report.seconds, report.steps = max(coordinator.share((recorder.elapsed, recorder.steps)))

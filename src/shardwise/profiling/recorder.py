@@ -12,8 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardwise import _torch
 from shardwise.device import memory_gauge, new_clock
-from shardwise.engine import spans
-from shardwise.engine.unit import Unit
+from shardwise.engine import RUNTIME, Unit
 
 NO_UNIT = -1
 MOST_STRETCHES = 20_000  # the last ones, for the timeline; the totals count all
@@ -44,11 +43,11 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with register_optimizer_step_pre_hook(self._before_step), register_optimizer_step_post_hook(self._after_step):
             self._switch()
-            spans.observers.append(self._observe)
+            RUNTIME.spans.observers.append(self._observe)
             try:
                 yield
             finally:
-                spans.observers.remove(self._observe)
+                RUNTIME.spans.observers.remove(self._observe)
         self._switch()
         self._settle(keep=1)
 

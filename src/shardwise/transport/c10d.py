@@ -1,20 +1,14 @@
 """The transport interface, and its two forms on a process group."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-
-if TYPE_CHECKING:
-    from shardwise.transport.shared import Mapping
 
 Wait = Callable[[], None]
 
@@ -27,7 +21,6 @@ class Transport:
     """
 
     name = "c10d"
-    shares_memory = False
     pads = True  # whether it fills up a short source, and so takes one that only some ranks have padded
     pack_below = 1 << 20  # bytes a rank, under which a copy costs less than a message
 
@@ -37,10 +30,6 @@ class Transport:
         checked = _torch.checks_collectives()  # torch 2.11's checks know no coalesced gather
         self.coalesces = backend.startswith(("nccl", "xccl")) and not checked  # also nccl2, nccl-legacy and nccl-lazy
         self.averages = backend.startswith("nccl")  # it scales before it sums, where others may sum first and overflow
-
-    def map(self, nbytes: int) -> Mapping | None:
-        """Memory that all the ranks can read and write, if this transport has any."""
-        return None
 
     def all_gather(self, buffers: Sequence[Tensor]) -> Wait:
         """Each rank has filled its own chunk of every buffer; fill in the others'."""

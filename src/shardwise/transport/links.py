@@ -4,8 +4,6 @@ They are ours, not Gloo's, for three things that a process group cannot give: a 
 from the kernel when a rank dies, and a fixed number of connections a rank, however many ranks there are.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import json

@@ -1,6 +1,4 @@
-"""Waiting for all ranks to arrive, before they have connections of their own and so a watch."""
-
-from __future__ import annotations
+"""Waiting for all ranks to arrive, before they have connections of their own and so a watchdog."""
 
 import time
 from collections.abc import Sequence
@@ -10,18 +8,18 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from shardwise import _torch
 from shardwise.errors import RankError
-from shardwise.transport.watch import Watch, log, name_ranks
+from shardwise.transport.watchdog import log, name_ranks
 
 FEW = 64  # with more ranks than this, asking after each one every second would burden the store
 
 
-def roll_call(store: Store, rank: int, ranks: Sequence[int], timeout: float) -> Store:
+def roll_call(store: Store, rank: int, ranks: Sequence[int], timeout: float, warn_after: float = 60) -> Store:
     """Wait for the ranks, and return a part of the store that nobody has used before.
 
     torchrun's store outlives a restart, so anywhere else a rank could read the address of a dead one.
     """
     roll = _Roll(PrefixStore(f"shardwise/roll/{hash(tuple(ranks))}", store), rank, ranks)
-    start, next_look, warn_after, world = time.monotonic(), 1.0, Watch.warn_after, dist.group.WORLD
+    start, next_look, world = time.monotonic(), 1.0, dist.group.WORLD
     while not roll.is_complete():
         waited = time.monotonic() - start
         time.sleep(min(0.002 + waited / 10, 1))

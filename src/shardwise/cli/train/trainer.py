@@ -14,7 +14,7 @@ import shardwise
 from shardwise.cli.train.corpus import IGNORED, Corpus
 from shardwise.cli.train.recipe import Recipe
 from shardwise.cli.usage import UsageError
-from shardwise.engine.registry import gate_for
+from shardwise.engine import coordinator_for
 
 
 class Trainer:
@@ -77,9 +77,9 @@ class Trainer:
 
     def over_ranks(self, value: Tensor | float, combine: Callable[[list[float]], float] = sum) -> float:
         """By a host message, which names a rank that is gone where a collective would hang or give garbage."""
-        gate = gate_for(self.parameters)
-        assert gate is not None
-        return combine(gate.share(float(value)))
+        coordinator = coordinator_for(self.parameters)
+        assert coordinator is not None
+        return combine(coordinator.share(float(value)))
 
     def _batches(self, rows: Sequence[int]) -> list[Sequence[int]]:
         """This rank's rows of each forward. Every rank gets as many lists, though some may be empty."""

@@ -1,0 +1,1 @@
+"""The data movement of all-gathers and reduce-scatters."""

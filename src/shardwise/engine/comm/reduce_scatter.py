@@ -1,0 +1,146 @@
+"""Averaging a unit's unsharded gradients over the ranks, so that each rank ends with its shard of the mean.
+
+A large gradient is reduced straight from autograd's tensor, and small ones are packed into one message for each dtype.
+Parameters that are not split are all-reduced. Under hybrid sharding an all-reduce between the replicas follows.
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.comm.transfer import Transfer, copy_all
+from shardwise.engine.layout.bitmask import bits
+from shardwise.engine.layout.messages import Message, messages
+from shardwise.engine.params import Unit
+from shardwise.transport.c10d import Wait
+
+_Message = Message[tuple[torch.dtype, bool]]  # its kind is the dtype, and whether the parameters are split
+
+
+class ReduceScatter(Transfer[dict[int, Tensor]]):
+    """Gives a gradient shard for each parameter in `mask`, by index. A missing gradient counts as zeros."""
+
+    kind = "reduce"
+
+    def __init__(self, unit: Unit, mask: int, grads: dict[int, Tensor], skip_replicas: bool = False) -> None:
+        """With `skip_replicas`, split parameters get the mean within their own replica."""
+        super().__init__(unit, unit.mesh.reduce_stream)
+        device = unit.mesh.device
+        self._grads, self._skip_replicas = grads, skip_replicas
+        self._messages = self._messages_for(mask)
+        self._chunks = [torch.empty(one.length, dtype=one.kind[0], device=device) for one in self._messages]
+        offloaded = device.type != "cpu" and unit.params[self._messages[0].members[0]].shard.is_cpu
+        self._on_host = [unit.storage.host_empty(chunk.shape, chunk.dtype) for chunk in self._chunks if offloaded]
+        self._launch(sum(chunk.nbytes for chunk in self._chunks) * unit.mesh.shards.size)
+        if not self._stream.is_async:  # the transport itself holds what it has yet to read
+            self._grads = {}
+
+    def _messages_for(self, mask: int) -> list[_Message]:
+        unit = self.unit
+        hooked = bool(unit.settings.reducer or unit.settings.after_reduce)  # hooks expect one call for a unit
+        key = (mask, unit.settings.precision.reduce, hooked)
+        if key not in unit.messages:
+            params = (unit.params[index] for index in bits(mask))
+            sizes = ((p.index, (p.reduce_dtype, p.split), p.layout.chunk, p.reduce_dtype.itemsize) for p in params)
+            unit.messages[key] = messages(sizes, sys.maxsize if hooked else unit.mesh.shards.pack_below)
+        return unit.messages[key]  # type: ignore[no-any-return]
+
+    def _start(self) -> Wait:
+        settings = self.unit.settings
+        waits = self._through(settings.reducer) if settings.reducer else self._through_transport()
+        if settings.after_reduce:
+            while waits:
+                waits.pop(0)()  # now, so that a collective in the hook comes at the same point on each rank
+            for chunk in self._chunks:
+                settings.after_reduce(chunk)
+
+        def wait() -> None:
+            for one in waits:
+                one()
+            copy_all(zip(self._on_host, self._chunks, strict=False))
+
+        return wait
+
+    def _through(self, reducer: Callable[[Tensor, Tensor], None]) -> list[Wait]:
+        mesh, shards = self.unit.mesh, [_real(chunk) for chunk in self._chunks]
+        for message, shard in zip(self._messages, shards, strict=True):
+            source, padded = _real(self._flatten(message)), shard.new_zeros(mesh.shards.size, len(shard))
+            (padded.view(-1)[: len(source)] if message.kind[1] else padded).copy_(source)  # unsplit: all to each rank
+            reducer(padded.view(-1), shard)
+        return [mesh.replicas.all_reduce(shards)] if mesh.spec.split and mesh.replicas.size > 1 else []
+
+    def _through_transport(self) -> list[Wait]:
+        mesh = self.unit.mesh
+        scale = 1 / (self.unit.settings.divide_by or mesh.everyone.size)
+        sources, scattered, replicated, waits = [], [], [], []
+        for message, chunk in zip(self._messages, self._chunks, strict=True):
+            source = _real(self._flatten(message))
+            if message.kind[1]:
+                sources.append(source)
+                scattered.append(_real(chunk))
+            else:
+                replicated.append(torch.mul(source, scale, out=_real(chunk)))
+        if scattered and self._skip_replicas:
+            waits.append(mesh.shards.reduce_scatter(sources, scattered, scale * mesh.replicas.size))
+        elif scattered:
+            waits.append(mesh.shards.reduce_scatter(sources, scattered, scale))
+            if mesh.replicas.size > 1:
+                waits.pop()()  # now, since a later launch could come at another point on each rank
+                waits.append(mesh.replicas.all_reduce(scattered))
+        if replicated and mesh.everyone.size > 1:
+            waits.append(mesh.everyone.all_reduce(replicated))
+        return waits
+
+    def _flatten(self, message: _Message) -> Tensor:
+        """The message's gradients as one flat tensor, with each rank's part in turn."""
+        dtype, device = message.kind[0], self.unit.mesh.device
+        layouts = [self.unit.params[index].layout for index in message.members]
+        grads, ranks = list(map(self._grads.get, message.members)), layouts[0].ranks
+        length = ranks * message.length if len(grads) > 1 or self.unit.mesh.shards.pads else layouts[0].numel
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return torch.zeros(length, dtype=dtype, device=device)
+        if len(grads) == 1:
+            return _flat(layouts[0].to_chunks(present[0]), dtype, length)
+        alike = len({grad.dtype for grad in present}) == 1
+        common = present[0].dtype if alike else dtype
+        if len(present) < len(grads) or not alike:
+            present = [
+                torch.zeros(layout.shape, dtype=common, device=device) if grad is None else grad.to(common)
+                for layout, grad in zip(layouts, grads, strict=True)
+            ]
+        if ranks == 1:
+            return torch.cat([grad.reshape(-1) for grad in present]).to(dtype)
+        ordered = [layout.to_chunks(grad) for layout, grad in zip(layouts, present, strict=True)]
+        packed = torch.empty(ranks, message.length, dtype=dtype, device=device)
+        return _torch.chunk_cat(ordered, 0, ranks, out=packed).view(-1)
+
+    def _collect(self) -> dict[int, Tensor]:
+        if self._on_host:
+            self._stream.block(self._mark)
+        shards = {}
+        for message, chunk in zip(self._messages, self._on_host or self._chunks, strict=True):
+            for index, offset in zip(message.members, message.offsets, strict=True):
+                param = self.unit.params[index]
+                shard = param.layout.shard_in(chunk, offset)
+                shards[index] = shard if message.kind[0] is param.dtype else shard.to(param.dtype)
+        self._grads, self._chunks, self._on_host = {}, [], []
+        return shards
+
+
+def _flat(grad: Tensor, dtype: torch.dtype, padded: int) -> Tensor:
+    """If it has to be copied, it is padded in the same copy, which spares the transport a second one."""
+    if grad.dtype is dtype and grad.is_contiguous():
+        return grad.view(-1)
+    flat = grad.new_empty(padded, dtype=dtype)
+    flat[: grad.numel()].view_as(grad).copy_(grad)
+    if padded > grad.numel():
+        flat[grad.numel() :].zero_()
+    return flat
+
+
+def _real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat.resolve_conj()).view(-1) if flat.is_complex() else flat

@@ -1,0 +1,1 @@
+"""Arithmetic on shapes and meshes. Nothing here communicates or keeps state."""

@@ -1,0 +1,1 @@
+"""What the engine adds to modules, and what it checks around them."""

@@ -1,0 +1,64 @@
+"""Converting the floating-point tensors in a module's inputs and outputs."""
+
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Cast:
+    """Lists, dicts and dataclasses are changed in place, so that a module can still append to its caller's cache."""
+
+    def __init__(self, dtype: torch.dtype | None, device: torch.device | None = None) -> None:
+        self._dtype = dtype
+        self._device = device  # for tensors of every dtype
+        self._done: dict[int, tuple[Any, Any]] = {}  # attention checks `query is key`, and containers may be cyclic
+        self._undo: list[Callable[[], None]] = []
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) not in self._done:
+            self._done[id(value)] = (value, value)
+            self._done[id(value)] = (value, self._convert(value))
+        return self._done[id(value)][1]
+
+    def undo(self) -> None:
+        """Give the containers their own tensors back, where the module has not put in others."""
+        for undo in self._undo:
+            undo()
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self._device, self._dtype if value.is_floating_point() and value.itemsize > 1 else None)
+        if isinstance(value, tuple):
+            items = [self(item) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, MutableMapping):
+            for key in list(value):
+                self._replace(key, value.get, value.__setitem__)
+        elif isinstance(value, list):
+            for index in range(len(value)):
+                self._replace(index, lambda i: value[i] if i < len(value) else None, value.__setitem__)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            for field in dataclasses.fields(value):
+                self._replace(
+                    field.name, lambda n: getattr(value, n, None), lambda n, x: object.__setattr__(value, n, x)
+                )
+        return value
+
+    def _replace(self, key: Any, get: Callable[[Any], Any], put: Callable[[Any, Any], None]) -> None:
+        old = get(key)
+        new = self(old)
+        if new is not old:
+            put(key, new)
+            self._undo.append(lambda: put(key, old) if get(key) is new else None)
+
+
+def all_on_host(value: Any) -> bool:
+    """Whether every tensor that a `Cast` would find in `value` is in host memory."""
+    probe = Cast(None)
+    probe(value)
+    return all(found.is_cpu for found, _ in probe._done.values() if isinstance(found, Tensor))

@@ -1,0 +1,159 @@
+"""What the engine does before and after one call into a module."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.engine.module.casts import Cast, all_on_host
+from shardwise.engine.module.module_group import ModuleGroup, Swap
+from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState
+from shardwise.engine.params import ParamGroup
+from shardwise.engine.runtime.runtime import CallKind, runtime
+from shardwise.engine.runtime.saved_tensors import push_hooks
+from shardwise.engine.runtime.unshard import tracked_weights, unshard
+from shardwise.engine.runtime.unsharded_unit import UnshardedUnit
+from shardwise.engine.schedule.status import Activity, Phase
+
+_INNER = Activity(Phase.IDLE, "")  # for calls that cannot begin a pass
+
+
+def _on_backward(output: Any, callback: Callable[[], object]) -> None:
+    """Call back when a backward reaches any tensor in `output`."""
+
+    @_torch.never_compiled
+    def hook(grad: Tensor) -> None:
+        callback()
+
+    for leaf in _torch.tree_leaves(output):
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(hook)
+
+
+class Frame:
+    """A call of any method. Use it as `with`, then `open`: `__exit__` undoes whatever was done before an error."""
+
+    @_torch.never_compiled
+    def __init__(self, module: nn.Module, name: str = "forward", kind: CallKind = CallKind.FORWARD) -> None:
+        self.module, self.kind = module, kind
+        self.state: ModuleState = vars(module)[STATE_ATTRIBUTE]
+        self.name = "forward" if name == "_call_impl" else name
+
+    @_torch.never_compiled
+    def __enter__(self) -> Self:
+        activity = _INNER
+        if not runtime.calls and not _torch.in_backward():
+            label = f"{self.name} of {self.state.name or type(self.module).__name__}"
+            variant = zlib.crc32(repr((label, torch.is_grad_enabled(), self.module.training)).encode())
+            activity = Activity(Phase.FORWARD, label, variant)
+        self.outermost = runtime.enter(self.kind, activity, self.module)
+        return self
+
+    @_torch.never_compiled
+    def open(self) -> None:
+        state = self.state
+        modules = state.cache.get(ModuleGroup)
+        if modules is None or modules.structure_version != runtime.structure_version:
+            modules = state.cache[ModuleGroup] = ModuleGroup.below(self.module)
+        self.modules: ModuleGroup = modules
+        if self.outermost:
+            runtime.residency.by_block.update(modules.units)  # the pass ends before a bucket's other blocks can run
+            # A rank whose pass needs nothing must still serve the others. Inside `gathered`, one may compute alone.
+            if self.kind is not CallKind.OTHER and not runtime.gathered_blocks:
+                runtime.reach(state.mesh, state.settings)
+
+    @_torch.never_compiled
+    def finish(self, output: Any) -> Any:
+        """Make sure that a backward from this output is noticed, where it might reach no node or hook of ours."""
+        mesh, settings = self.state.mesh, self.state.settings
+        unhooked = not settings.reshard_after_forward or mesh.gathers_views
+        if self.outermost and (settings.divergent or unhooked) and not runtime.gathered_blocks:
+            _on_backward(output, functools.partial(runtime.reach, mesh, settings))
+        return output
+
+    @_torch.never_compiled
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.release(error)
+        except BaseException as refusal:
+            error = refusal
+            raise
+        finally:
+            runtime.leave(self.outermost, error)
+
+    def release(self, error: BaseException | None) -> None:
+        """Undo what a subclass has prepared."""
+
+
+class ForwardFrame(Frame):
+    """A module's forward: unshard its weights, swap them in, and cast its inputs and outputs."""
+
+    _pinned: tuple[tuple[UnshardedUnit, ParamGroup], ...] = ()
+    _swap: Swap | None = None
+    _hooked = False
+    _span: Any = None
+    _cast: Cast | None = None
+
+    @_torch.never_compiled
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.open()
+        state, settings, mesh, weights = self.state, self.state.settings, self.state.mesh, {}
+        for group, used in self.modules.masks.items():
+            unsharded = unshard(group)
+            weights[group] = tracked_weights(unsharded, used)
+            unsharded.pins.append(group)
+            unsharded.blocks_to_come -= group.unit is state.unit
+            self._pinned += ((unsharded, group),)
+        self._swap = self.modules.swap_in(weights, cast=bool(runtime.gathered_blocks))
+        if settings.reshard_after_forward:
+            copies = torch.is_autocast_enabled(mesh.device.type) or any(u.gathers_copies for u in self.modules.units)
+            self._hooked = push_hooks(state.is_boundary, copies or not mesh.gathers_views)
+        if state.is_boundary and runtime.spans.watched():
+            self._unit = state.unit or next(iter(self.modules.units), None)
+            self._span = runtime.spans.span("recompute" if _torch.in_backward() else "forward", self._unit)
+            self._span.__enter__()
+        precision, dtype = settings.precision, None
+        if precision.compute is not None:
+            # An inner module casts only if it is called from outside its unit, and then in recomputation too.
+            state.casts_inputs |= state.is_boundary or not _torch.in_backward()
+            dtype = state.exempt_dtype or (precision.compute if precision.inputs and state.casts_inputs else None)
+        moves = state.moves_inputs and runtime.calls.count(CallKind.FORWARD) == 1 and not _torch.in_backward()
+        # Offloaded parameters name the host as their device, so callers put the batch there. One who has put any of
+        # it on the device means the rest to stay, as the lengths of a packed sequence must.
+        moves = moves or (settings.offload and all_on_host((args, kwargs)))
+        if dtype is None and not moves:
+            return args, kwargs
+        self._cast = Cast(dtype, mesh.device if moves else None)
+        return self._cast((args, dict(kwargs)))  # type: ignore[no-any-return]
+
+    @_torch.never_compiled
+    def finish(self, output: Any) -> Any:
+        state, precision = self.state, self.state.settings.precision
+        dtype = precision.output if state.is_root else state.exempt_dtype and precision.compute
+        if dtype is not None:
+            output = Cast(dtype)(output)
+        if self._span is not None:  # no call wraps a unit's backward, so an empty span marks where it begins
+            _on_backward(output, functools.partial(runtime.spans.instant, "backward", self._unit))
+        return super().finish(output)
+
+    def release(self, error: BaseException | None) -> None:
+        if self._hooked:
+            _torch.pop_saved_hooks()
+            if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
+                error.add_note("shardwise uses such hooks to free weights. Shard with strategy='keep', which does not.")
+        if self._span is not None:
+            self._span.__exit__(None, None, None)
+        # A traceback may keep this frame alive, and must not keep the weights.
+        pinned, swap, self._pinned, self._swap = self._pinned, self._swap, (), None
+        for unsharded, group in pinned:
+            unsharded.pins.remove(group)
+        if self._cast is not None:
+            self._cast.undo()
+        if swap is not None:
+            self.modules.swap_out(swap, check=error is None)
+        for unsharded, _ in pinned:
+            unsharded.check_unwritten()

@@ -1,0 +1,136 @@
+"""`state_dict()` and `load_state_dict()` of sharded modules.
+
+All the work is in hooks on the modules that hold the parameters, so both calls work on any module above or below.
+`state_dict()` gives DTensors and does not communicate. `load_state_dict()` takes those, or full tensors.
+"""
+
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardwise import _torch
+from shardwise.device import CPU
+from shardwise.engine.layout.placements import local, placed_like, shard_index
+from shardwise.engine.params import sharded_param
+from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.schedule.router import Router
+from shardwise.errors import ShardingError
+
+Tree = TypeVar("Tree")
+
+OPTIMIZER_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # state that is one number a parameter
+_FITTED = "_shardwise_fitted_state"  # an attribute of the optimizer. Loading gives it a new `state`.
+
+
+def add_state_dict_hooks(module: nn.Module) -> None:
+    """The hooks keep no state, so copies of the module have them too."""
+    module.register_state_dict_pre_hook(_before_save)
+    module.register_load_state_dict_pre_hook(_before_load)
+
+
+def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    _shards_at_rest(module)
+
+
+def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    runtime.residency.end_retention()
+    for name, param in _shards_at_rest(module).items():
+        value = state_dict.get(prefix + name)
+        if isinstance(value, Tensor) and value.shape == param.shape:  # torch itself reports the other cases
+            state_dict[prefix + name] = shard_like(value, param, prefix + name)  # torch has given us a copy of the dict
+
+
+def _shards_at_rest(module: nn.Module) -> dict[str, DTensor]:
+    """The module's own sharded parameters, once no work in flight reads or writes them."""
+    runtime.restore_shards()
+    return {n: p for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if isinstance(p, DTensor)}
+
+
+def shard_like(value: Tensor, param: DTensor, name: str) -> DTensor:
+    """`value`, full or sharded in any way, placed as `param` is. Collective only if it is sharded otherwise."""
+    wanted = shard_index(param)
+    if isinstance(value, DTensor):
+        same_mesh = value.device_mesh is param.device_mesh or _check_mesh(value, param, name)
+        if same_mesh and value.placements == param.placements:
+            shard = local(value)
+        else:
+            shard = full_tensors(value, f"{name} to shard it anew")[wanted]
+    elif (chunks := _torch.sharded_tensor_chunks(value)) is not None:
+        shard = _own_chunk(chunks, param, value.dtype, name)
+    else:
+        shard = value.detach()[wanted]
+    device = local(param).device
+    if shard.is_meta:
+        device = shard.device
+    elif param.is_meta and (sharded := sharded_param(param)):  # it is being assigned
+        device = CPU if sharded.unit.settings.offload else sharded.unit.mesh.device
+    return placed_like(param, shard.to(device, copy=True, memory_format=torch.contiguous_format))
+
+
+def _check_mesh(value: DTensor, param: DTensor, name: str) -> bool:
+    """Whether the ranks are arranged alike. A DTensor from `torch.load` remembers where in its mesh it was saved."""
+    ranks, ours = (sorted(tensor.device_mesh.mesh.flatten().tolist()) for tensor in (value, param))
+    coordinate = value.device_mesh.get_coordinate()
+    holder = None if coordinate is None else int(value.device_mesh.mesh[tuple(coordinate)])
+    if ranks != ours or holder != dist.get_rank():
+        raise ShardingError(
+            f"The value of {name} is rank {holder}'s shard of {len(ranks)}, and this is rank {dist.get_rank()} of "
+            f"{len(ours)}. Load on each rank what that rank saved, or use shardwise.save and shardwise.load, which "
+            "work on any number of ranks."
+        )
+    return torch.equal(value.device_mesh.mesh, param.device_mesh.mesh)
+
+
+def _own_chunk(chunks: dict[tuple[int, ...], Tensor], param: DTensor, dtype: torch.dtype, name: str) -> Tensor:
+    shape = local(param).shape
+    shard = chunks.get(tuple(span.start for span in shard_index(param)))
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    if shard is None or shard.shape != shape:
+        raise ShardingError(
+            f"The value of {name} is a ShardedTensor that is cut otherwise than the parameter. "
+            "Load through torch.distributed.checkpoint, into what get_state_dict gives."
+        )
+    return shard.detach()
+
+
+def fit_loaded_state(optimizer: Optimizer) -> None:
+    """Mend, once after each `load_state_dict`, what one of torch's optimizers was given from another kind of run.
+
+    An unsharded run's tensors are not split. FSDP1 gives all the parameters of a unit one tensor for their count of
+    steps, which would then go up once for each of them.
+    """
+    if vars(optimizer).get(_FITTED) is optimizer.state or not type(optimizer).__module__.startswith("torch.optim."):
+        return
+    for param, entry in optimizer.state.items():
+        for name, value in entry.items() if isinstance(entry, dict) else ():
+            if not isinstance(value, Tensor) or isinstance(value, DTensor):
+                continue
+            if name in OPTIMIZER_COUNTERS:
+                entry[name] = value.clone()
+            elif isinstance(param, DTensor) and value.shape == param.shape:
+                entry[name] = shard_like(value, param, name)
+    vars(optimizer)[_FITTED] = optimizer.state
+
+
+def full_tensors(tree: Tree, what: str, *, only: int | None = None, to_host: bool = False) -> Tree:
+    """The same nested containers with full, plain tensors for the DTensors. Collective if there are any.
+
+    With `only`, the other ranks get None in their places.
+    """
+    shards = [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, DTensor)]
+    full: dict[int, Tensor | None] = {}
+    if coordinator := runtime.coordinators.of_tensors(shards):
+        words = f"gather {what} ({len(shards)} tensors, {sum(t.numel() for t in shards)} elements)"
+        with coordinator.together(words):
+            found = Router(coordinator).gather(shards, only=only, device=CPU if to_host else None)
+            full = dict(zip(map(id, shards), found, strict=True))
+
+    def plain(tensor: Tensor) -> Tensor | None:
+        return full[id(tensor)] if isinstance(tensor, DTensor) else tensor.to(CPU) if to_host else tensor
+
+    return cast(Tree, _torch.tree_map_only(Tensor, plain, tree))

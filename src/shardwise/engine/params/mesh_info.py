@@ -1,0 +1,71 @@
+"""A device mesh as the engine uses it: which ranks shard a parameter, which replicate it, and how to reach them."""
+
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate
+
+from shardwise.device import new_comm_stream
+from shardwise.engine.layout.layout import Layout, choose_layout
+from shardwise.engine.params.spans import Spans
+from shardwise.errors import ShardingError
+from shardwise.transport.c10d import PointToPoint, Transport
+from shardwise.transport.rank_group import RankGroup
+from shardwise.transport.shared_memory import SharedMemory
+
+
+class MeshSpec(NamedTuple):
+    """How the user asked for the ranks to be arranged. Models with equal specs share one `MeshInfo`."""
+
+    device_mesh: DeviceMesh | None = None  # None stands for all ranks
+    hybrid: bool = False  # without a mesh: shard within each host, and replicate across hosts
+    split: bool = True  # False replicates on all ranks
+    share_memory: bool = True  # where the ranks are on one host's CPUs
+
+
+class MeshInfo:
+    """The mesh's last dimension shards, and the one before it replicates. Making one is a collective call."""
+
+    def __init__(self, rank_group: RankGroup, device_mesh: DeviceMesh, spec: MeshSpec, spans: Spans) -> None:
+        self.rank_group, self.device_mesh, self.spec, self.spans = rank_group, device_mesh, spec, spans
+        self.device = rank_group.device
+        alone: tuple[int, ...] = (dist.get_rank(),)
+        shards, replicas = alone, rank_group.ranks
+        if spec.split:
+            shards = _ranks_along(device_mesh, -1)
+            replicas = _ranks_along(device_mesh, 0) if device_mesh.ndim == 2 else alone
+        on_gloo = rank_group.backend == "gloo" and self.device.type == "cpu"
+        kind = PointToPoint if on_gloo else Transport
+        # The transports among the ranks that share a parameter, among those that hold the same shard, and among all.
+        self.shards, self.replicas, self.everyone = (
+            kind(rank_group.subgroup(ranks), rank_group.backend) for ranks in (shards, replicas, rank_group.ranks)
+        )
+        if spec.share_memory and on_gloo and len(shards) > 1:
+            self.shards = SharedMemory.connect(rank_group, self.shards.group) or self.shards
+        # Whether a gather that needs no cast is only a view of the shards.
+        self.gathers_views = self.shards.size == 1 or isinstance(self.shards, SharedMemory)
+        self.gather_stream, self.reduce_stream = new_comm_stream(self.device), new_comm_stream(self.device)
+
+    def layout(self, shape: torch.Size) -> Layout:
+        shards = self.shards
+        return choose_layout(tuple(shape), shards.size, shards.rank) if self.spec.split else Layout(tuple(shape))
+
+    def placements(self, layout: Layout) -> tuple[Placement, ...]:
+        return *[Replicate()] * (self.device_mesh.ndim - 1), layout.placement
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ShardingError("A sharded model cannot be pickled: a rank holds only a part of it. Use shardwise.save.")
+
+
+def _ranks_along(mesh: DeviceMesh, dim: int) -> tuple[int, ...]:
+    index: list[int | slice] = list(mesh.get_coordinate() or ())
+    index[dim] = slice(None)
+    ranks: list[int] = mesh.mesh[tuple(index)].tolist()
+    if ranks != sorted(ranks):
+        raise ShardingError(f"The mesh lists ranks out of order ({ranks}). Sort them along each dimension.")
+    return tuple(ranks)

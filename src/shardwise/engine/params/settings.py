@@ -1,0 +1,73 @@
+"""The options that a model is sharded with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+from shardwise.transport.watchdog import resolve_warn_after
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Mixed precision. The shards, and so the optimizer, keep the model's own dtype.
+
+        shardwise.shard(model, precision=shardwise.Precision(compute=torch.bfloat16))
+
+    Args:
+        compute: The dtype in which floating-point weights are gathered and used.
+        reduce: The dtype in which gradients are sent and summed. By default, that of the shards.
+        buffers: The dtype to convert floating-point buffers to. By default they are left as they are.
+        output: The dtype to convert the model's floating-point outputs to.
+        inputs: Whether each unit's floating-point inputs are converted to `compute`.
+        exempt: Modules, or classes of them, that go on computing in their own dtype.
+    """
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    buffers: torch.dtype | None = None
+    output: torch.dtype | None = None
+    inputs: bool = True
+    exempt: tuple[type[nn.Module] | nn.Module, ...] = field(default=(_torch.BatchNorm,), repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("compute", "reduce", "buffers", "output"):
+            dtype = getattr(self, name)
+            if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+                raise ValueError(f"Precision({name}={dtype!r}): give a floating-point dtype, like torch.bfloat16.")
+        object.__setattr__(self, "exempt", tuple(self.exempt))
+
+    def exempts(self, module: nn.Module) -> bool:
+        return any(isinstance(module, one) if isinstance(one, type) else module is one for one in self.exempt)
+
+
+def lowered(dtype: torch.dtype, to: torch.dtype | None) -> torch.dtype:
+    """The dtype that mixed precision gives a tensor. One-byte floats are quantised, and mean nothing without scales."""
+    return to if to and dtype.is_floating_point and dtype.itemsize > 1 else dtype
+
+
+@dataclass
+class Settings:
+    """Shared by the units of one `shard` call. All ranks may change it, in the same way, between passes."""
+
+    reshard_after_forward: bool = True
+    reshard_after_backward: bool = True  # if False, weights stay for the next forward, unless their shards change
+    precision: Precision = field(default_factory=Precision)
+    offload: bool = False
+    pin_memory: bool = True  # of what is offloaded
+    recompute: bool = False
+    divergent: bool = False
+    forward_prefetch: int = 1
+    backward_prefetch: Literal["pre", "post"] | None = "pre"
+    sync_gradients: bool = True  # False inside `no_sync`
+    sync_replicas: bool = True  # False puts off the all-reduce between replicas until a backward with True
+    zero_unused: bool = False  # a parameter of a unit that ran gets zeros instead of None if no rank used it
+    divide_by: float | None = None  # what divides the sum of the ranks' gradients; by default their number
+    # Replaces the transport's reduce-scatter. It gets flat gradients, with an equal part for each rank that shares the
+    # unit, and puts this rank's part, reduced and divided, in its second argument. Replicas then sum those results.
+    reducer: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+    after_reduce: Callable[[torch.Tensor], None] | None = None  # may change this rank's flat, reduced gradients
+    warn_after: float = field(default_factory=resolve_warn_after, compare=False)  # seconds; ranks may differ in it

@@ -1,0 +1,39 @@
+"""Named intervals of the engine's time, for `torch.profiler` and for `shardwise.profile`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardwise import _torch
+
+# Called with a span's kind, its unit (or None) and its bytes. The context that it returns is held around the span.
+Observer = Callable[[str, Any, int], contextlib.AbstractContextManager[object]]
+
+_UNOBSERVED = contextlib.nullcontext()
+
+
+class Spans:
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+
+    def watched(self) -> bool:
+        return bool(self.observers) or _torch.profiling()
+
+    def span(self, kind: str, unit: Any = None, nbytes: int = 0) -> contextlib.AbstractContextManager[object]:
+        return self._observed(kind, unit, nbytes) if self.observers or _torch.profiling() else _UNOBSERVED
+
+    def instant(self, kind: str, unit: Any) -> None:
+        with self.span(kind, unit):
+            pass
+
+    @contextlib.contextmanager
+    def _observed(self, kind: str, unit: Any, nbytes: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if _torch.profiling():
+                label = f"shardwise: {kind} {unit.name if unit else ''}".strip()
+                stack.enter_context(torch.profiler.record_function(label))
+            for observer in self.observers:
+                stack.enter_context(observer(kind, unit, nbytes))
+            yield

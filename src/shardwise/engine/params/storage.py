@@ -1,0 +1,158 @@
+"""The storage seam: where a unit's shards rest between passes, and when they may be written.
+
+Each unit has one storage, which `storage_for` picks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.device import CPU, host_empty
+from shardwise.engine.layout.layout import Layout
+from shardwise.engine.params.mesh_info import MeshInfo
+from shardwise.engine.params.settings import Settings
+from shardwise.transport.shared_memory import SharedMapping, SharedMemory, aligned
+
+
+class Stored(Protocol):
+    """What a storage needs of a `ShardedParam`."""
+
+    layout: Layout
+    dtype: torch.dtype
+
+    @property
+    def shard(self) -> Tensor: ...
+
+    def mark(self, gathered: Tensor, payload: int = 0) -> Tensor: ...
+
+
+class Storage:
+    """The base storage is the compute device's memory."""
+
+    def __init__(self, mesh: MeshInfo, settings: Settings) -> None:
+        self._mesh = mesh
+        self._pinned_for = mesh.device if settings.pin_memory else CPU
+        self.placed = False  # whether `place` has run since the unit last changed
+        # The parameters that need no all-gather, each with its unsharded tensor as a view of all ranks' shards.
+        self.views: dict[Stored, Tensor] = {}
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory for a shard."""
+        return torch.empty(shape, dtype=dtype, device=self._mesh.device)
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return host_empty(shape, dtype, self._pinned_for)
+
+    def place(self, params: Sequence[Stored]) -> None:
+        """Take in the unit's shards, before their first gather. All ranks call this together."""
+        self.placed = True
+
+    def refresh(self) -> bool:
+        """Catch up with the user's changes, as a round begins. Returns whether all ranks must call `place` again."""
+        return False
+
+    def publish(self, changed: Sequence[Stored]) -> None:
+        """Bump the versions of the views of these shards, so that autograd refuses those that it saved earlier."""
+        torch.autograd.graph.increment_version([self.views.get(param, param.shard) for param in changed])
+
+    def discard_stray_writes(self) -> None:
+        """Undo a refused write to one of `views`."""
+
+    def wait_for_reads(self) -> None:
+        """Called as a round ends. Afterwards the user's code may write to the shards."""
+
+
+class HostStorage(Storage):
+    """Offloaded shards, in pinned host memory."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.host_empty(shape, dtype)
+
+    def wait_for_reads(self) -> None:
+        stream = self._mesh.gather_stream  # it may still be copying shards to the device
+        stream.block(stream.mark())
+
+
+@dataclass
+class _Seat:
+    """One parameter's place in shared memory."""
+
+    shard: Tensor  # this rank's part of it
+    address: int
+    mirrored: bool = False  # the parameter's own shard is elsewhere, and is copied here for each round
+
+
+class SharedStorage(Storage):
+    """Memory that all the CPU ranks of a host map. The shards lie side by side, so a gather is only a view.
+
+    The host messages that begin and end a round are the fences between writing shards and reading them.
+    """
+
+    def __init__(self, mesh: MeshInfo, settings: Settings) -> None:
+        super().__init__(mesh, settings)
+        self._mapping: SharedMapping | None = None
+        self._seats: dict[Stored, _Seat] = {}
+        self._versions: dict[Stored, int] = {}  # of `views`, as the engine left them
+
+    def place(self, params: Sequence[Stored]) -> None:
+        split = [param for param in params if param.layout.ranks > 1 and param.layout.concatenates]
+        sizes = [aligned(param.layout.numel * param.dtype.itemsize) for param in split]
+        assert isinstance(self._mesh.shards, SharedMemory)
+        self._mapping = mapping = self._mesh.shards.map(sum(sizes)) if split else None
+        self.views, self._seats, offset = {}, {}, 0
+        if mapping:  # without room, the unit falls back to the process group
+            for param, size in zip(split, sizes, strict=True):
+                layout, dtype = param.layout, param.dtype
+                self.views[param] = param.mark(mapping.tensor(offset, layout.shape, dtype, writable=False))
+                if all(layout.local_shape):
+                    start = offset + layout.rank * layout.chunk * dtype.itemsize
+                    shard = mapping.tensor(start, layout.local_shape, dtype, writable=True)
+                    self._seats[param] = _Seat(shard, shard.data_ptr())
+                    self._move_in(param)
+                offset += size
+            self._mesh.rank_group.exchange(None, "setting up shared memory")  # all have written before any reads
+        self._versions, self.placed = self._current_versions(), True
+
+    def refresh(self) -> bool:
+        if not self.placed:
+            return False
+        if (versions := self._current_versions()) != self._versions:
+            self.discard_stray_writes()  # to a weight that a forward has returned
+            self._versions = versions
+        moved = False
+        for param, seat in self._seats.items():
+            if seat.mirrored:
+                self._move_in(param)
+            elif param.shard.data_ptr() != seat.address:
+                moved = True  # the old shard may still be in use, so its memory cannot be reused
+        return moved
+
+    def publish(self, changed: Sequence[Stored]) -> None:
+        super().publish(changed)
+        for param in self._versions.keys() & changed:
+            self._versions[param] += 1
+
+    def discard_stray_writes(self) -> None:
+        if self._mapping:
+            self._mapping.discard_stray_writes()
+
+    def _current_versions(self) -> dict[Stored, int]:
+        return dict(zip(self.views, map(_torch.version, self.views.values()), strict=True))
+
+    def _move_in(self, param: Stored) -> None:
+        """Copy the shard to where the other ranks read it. It moves there for good unless an alias would notice."""
+        seat, shard = self._seats[param], param.shard
+        if not shard.is_meta:
+            seat.shard.copy_(shard)
+        seat.mirrored = not (shard.is_cpu and _torch.is_sole_owner(shard))
+        if not seat.mirrored:
+            shard.data = seat.shard
+
+
+def storage_for(mesh: MeshInfo, settings: Settings) -> Storage:
+    kind = SharedStorage if isinstance(mesh.shards, SharedMemory) else HostStorage if settings.offload else Storage
+    return kind(mesh, settings)

@@ -1,0 +1,196 @@
+"""Sharded parameters, and the units in which they are gathered and reduced."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import operator
+import weakref
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _torch
+from shardwise.engine.layout.bitmask import bits, mask_of
+from shardwise.engine.params.extension import Extension
+from shardwise.engine.params.mesh_info import MeshInfo
+from shardwise.engine.params.settings import Settings, lowered
+from shardwise.engine.params.storage import storage_for
+from shardwise.engine.params.weights import Origin, mark
+
+# Two weak indexes. Attributes of the tensors would be copied and pickled with them.
+_by_replaced = WeakIdKeyDictionary()
+_by_tensor_id: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
+_requires_grad, _dtype, _is_meta = map(operator.attrgetter, ("requires_grad", "dtype", "is_meta"))
+
+
+def sharded_param(tensor: object) -> ShardedParam | None:
+    """The engine's record of a parameter, if this is a sharded one."""
+    param = _by_tensor_id.get(id(tensor))
+    return param if param is not None and param.tensor is tensor else None
+
+
+def successor(tensor: Tensor) -> ShardedParam | None:
+    """The record of a sharded parameter, or of the one that took this parameter's place."""
+    return sharded_param(tensor) or (_by_replaced[tensor]() if tensor in _by_replaced else None)
+
+
+def as_parameter(shard: Tensor, spec: _torch.DTensorSpec, like: Tensor) -> nn.Parameter:
+    tensor = nn.Parameter(_torch.make_dtensor(shard, spec), requires_grad=like.requires_grad)
+    vars(tensor).update(vars(like))
+    return tensor
+
+
+class ShardedParam:
+    """One parameter. It outlives its `tensor`, the DTensor that the user sees and may replace or convert."""
+
+    def __init__(self, group: ParamGroup, name: str, tensor: Tensor, exempt: bool, extension: Extension) -> None:
+        self.group, self.unit = group, group.unit  # `group` is the smallest that has it
+        self.name, self.index = name, len(self.unit.params)
+        self.exempt = exempt  # from mixed precision
+        self.extension = extension
+        self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
+        self.split = self.layout.ranks > 1
+        self.dtype = tensor.dtype
+        self.homes: list[tuple[dict[str, Any], str]] = []  # each module's `_parameters` that has it, and its key there
+        self.unsynced_grad: Tensor | None = None  # the unsharded gradient that `no_sync` has accumulated
+        self.grad_seen: tuple[int, int] | None = None  # identifies `.grad` meanwhile, to notice a `zero_grad`
+        self.grad_is_ours = tensor.grad is not None  # whether a `.grad` can have come from the engine
+        for around in {group, self.unit.full_group}:
+            around.params.append(self)
+            around.mask |= 1 << self.index
+        self.hold(tensor)
+        self.unit.published_versions.append(self.version)
+
+    def hold(self, tensor: Tensor) -> None:
+        """Make `tensor` the parameter, in every module that has it."""
+        self.tensor, self._identity = tensor, id(tensor) << 32
+        here = slice(self.index, self.index + 1)
+        self.unit.tensors[here], self.unit.identities[here] = [tensor], [self._identity]
+        self.attributes = {name: value for name, value in vars(tensor).items() if name != "_is_param"}
+        _by_tensor_id[id(tensor)] = self
+        for home, name in self.homes:
+            dict.__setitem__(home, name, tensor)
+
+    def replaces(self, old: Tensor) -> None:
+        """Let `successor` find this from a parameter that the user may still hold."""
+        _by_replaced[old] = weakref.ref(self)
+
+    @property
+    def version(self) -> int:
+        """Changes when the parameter is written to, and when another tensor takes its place."""
+        return self._identity + _torch.version(self.tensor)
+
+    @property
+    def shard(self) -> Tensor:
+        return _torch.local_of(self.tensor)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        dtype = self.unit.settings.precision.compute
+        return self.dtype if dtype is None or self.exempt else lowered(self.dtype, dtype)
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self.dtype if self.exempt else lowered(self.dtype, self.unit.settings.precision.reduce)
+
+    def mark(self, gathered: Tensor, payload: int = 0) -> Tensor:
+        """Record on a tensor's storage that it holds this parameter, unsharded."""
+        return mark(gathered, Origin(weakref.ref(self), payload, gathered.numel(), gathered.dtype))
+
+
+class ParamGroup:
+    """The parameters of one all-gather: all of a unit's, or those of one block in a bucket."""
+
+    def __init__(self, unit: Unit, index: int, blocks: int) -> None:
+        self.unit, self.index = unit, index
+        self.blocks = blocks  # how many modules' forwards it serves
+        self.name = ""
+        self.params: list[ShardedParam] = []
+        self.mask = 0  # of `params`, within the unit
+
+    def first_on_meta(self) -> ShardedParam | None:
+        shards = map(_torch.local_of, map(self.unit.tensors.__getitem__, bits(self.mask)))
+        return next(itertools.compress(self.params, map(_is_meta, shards)), None)
+
+
+class Unit:
+    """Parameters that are gathered and reduced together. A unit of several small blocks is a *bucket*."""
+
+    def __init__(self, uid: int, blocks: int, mesh: MeshInfo, settings: Settings, peers: weakref.WeakSet[Unit]) -> None:
+        self.uid = uid  # names it between ranks
+        self.mesh, self.settings = mesh, settings
+        self.storage = storage_for(mesh, settings)
+        self.full_group = ParamGroup(self, 0, blocks)
+        self.groups = [self.full_group, *(ParamGroup(self, 1 + i, 1) for i in range(blocks) if blocks > 1)]
+        self.params = self.full_group.params
+        # These lists parallel `params`. A pass looks at every parameter several times, and `map` does that fastest.
+        self.tensors: list[Tensor] = []
+        self.identities: list[int] = []
+        self.published_versions: list[int] = []
+        self.messages: dict[Any, Any] = {}  # a cache, by what they are for
+        self.replicas_differ = False  # whether `.grad` still lacks the all-reduce between replicas
+        self._copies = 0
+        self._peers = peers  # all live units on the same ranks
+        peers.add(self)
+
+    @property
+    def name(self) -> str:
+        return self.full_group.name
+
+    @property
+    def gathers_copies(self) -> bool:
+        """Whether its unsharded weights take memory of their own, or are only views of the shards."""
+        sends = self.mesh.shards.size > 1 and not self.storage.views
+        return bool(sends or self.settings.offload or self.settings.precision.compute)
+
+    def params_changed(self) -> None:
+        """Call this when parameters were added or changed their dtype. To the other ranks it is then a new unit."""
+        self.uid = zlib.crc32(repr([param.dtype for param in self.params]).encode(), self.uid)
+        self.messages.clear()
+        self.storage.placed = False
+
+    def place(self) -> None:
+        """Hand the shards to the storage, once all of them have memory. A collective call."""
+        if not self.full_group.first_on_meta():
+            self.storage.place(self.params)
+
+    def trainable(self, among: int = -1) -> int:
+        indexes = bits(among & self.full_group.mask)
+        return mask_of(itertools.compress(indexes, map(_requires_grad, map(self.tensors.__getitem__, indexes))))
+
+    def versions(self) -> list[int]:
+        return list(map(operator.add, self.identities, map(_torch.version, self.tensors)))
+
+    def publish_changes(self) -> None:
+        """Where unsharded weights are views of the shards, tell autograd which of them have changed."""
+        if self.mesh.gathers_views and (versions := self.versions()) != self.published_versions:
+            changed = map(operator.ne, versions, self.published_versions)
+            self.storage.publish(list(itertools.compress(self.params, changed)))
+            self.published_versions = versions
+
+    def refresh(self) -> bool:
+        """Catch up with what the user has done to the parameters. Returns whether they must be placed again."""
+        if list(map(_dtype, map(_torch.local_of, self.tensors))) != list(map(_dtype, self.params)):
+            for param in self.params:
+                param.dtype = param.shard.dtype
+            self.params_changed()
+        return self.storage.refresh()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
+        self._copies += 1
+        uid, settings = zlib.crc32(f"copy {self._copies}".encode(), self.uid), copy.deepcopy(self.settings, memo)
+        twin = memo[id(self)] = Unit(uid, self.full_group.blocks, self.mesh, settings, self._peers)
+        for ours, theirs in zip(self.groups, twin.groups, strict=True):
+            theirs.name = ours.name
+        for param, tensor in zip(self.params, self.tensors, strict=True):
+            if id(tensor) not in memo:  # DTensor's own deepcopy would copy the mesh and the gradient too
+                shard = param.shard
+                offloaded = settings.offload and shard.is_cpu
+                shard = twin.storage.empty(shard.shape, shard.dtype).copy_(shard) if offloaded else shard.clone()
+                memo[id(tensor)] = as_parameter(shard, _torch.spec_of(tensor), tensor)
+            ShardedParam(twin.groups[param.group.index], param.name, memo[id(tensor)], param.exempt, param.extension)
+        return twin

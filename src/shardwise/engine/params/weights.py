@@ -1,0 +1,124 @@
+"""The unsharded weights that a model computes with, and how to recognise their memory later.
+
+The storage of each gathered tensor is marked with its `Origin`. So any view of it can be traced to its parameter, and
+autograd can save that reference instead of the memory. A cast of a weight gets the same mark.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.errors import ShardingError
+
+
+class Origin(NamedTuple):
+    param: weakref.ref[Any]  # its `ShardedParam`. A strong reference would be a cycle that the collector cannot see.
+    payload: int  # which of the parameter's gathered tensors it is
+    numel: int
+    dtype: torch.dtype
+    is_cast: bool = False
+
+
+def mark(tensor: Tensor, origin: Origin) -> Tensor:
+    tensor.untyped_storage().shardwise_origin = origin  # type: ignore[attr-defined]
+    return tensor
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    """Where the memory of a tensor, or of a DTensor's local part, came from, if it holds a weight."""
+    plain = _torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+    return getattr(plain.untyped_storage(), "shardwise_origin", None) if _torch.has_storage(plain) else None
+
+
+def mark_cast(source: Tensor, result: Tensor) -> Tensor:
+    """Mark `result` if it is all of a weight in another dtype, with its elements in the same order."""
+    if (origin := origin_of(source)) and not origin.is_cast and source.dtype is origin.dtype is not result.dtype:
+        before, after = (_torch.local_of(one) if isinstance(one, DTensor) else one for one in (source, result))
+        alike = (before.numel(), before.stride(), before.device) == (origin.numel, after.stride(), after.device)
+        if alike and _torch.has_storage(after):  # under `torch.func` it has none
+            mark(after, origin._replace(dtype=after.dtype, is_cast=True))
+    return result
+
+
+def refuse_write(name: str) -> NoReturn:
+    raise ShardingError(
+        f"{name} was changed while it was gathered, and the change would be lost with the gathered copy. Change it "
+        "between passes: on its shards under torch.no_grad(), or inside `with shardwise.gathered(module, write=True):`."
+    )
+
+
+class UnshardedWeight(nn.Parameter):
+    """Computes as a plain tensor, but cannot be changed unnoticed."""
+
+    is_view = False  # of a weight, and so with a `requires_grad` of its own
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()  # which shares the version counter, unlike torch's `data`
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        refuse_write(self._parameter_name() or "A weight")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            if value == self.requires_grad:
+                return
+            if not self.is_view and (parameter := self._parameter_name()):
+                raise ShardingError(
+                    f"{parameter} was frozen or unfrozen while its unit was running, which would not reach the "
+                    "parameter. Call requires_grad_ between passes, or use detach() in the forward."
+                )
+        super().__setattr__(name, value)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        # Registering a parametrization sets a weight to itself, which PEFT does in every forward of LoRA on experts.
+        return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        result = super().to(*args, **kwargs)
+        return result if result is self or torch.compiler.is_compiling() else mark_cast(self, result)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def _parameter_name(self) -> str | None:
+        param = (origin := origin_of(self)) and origin.param()
+        return param.name if param else None
+
+
+class WatchesCasts:
+    """A mixin for weights under autocast, whose casts happen inside operators, where only a dispatch mode sees them."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with _torch.subclasses_as_plain():
+            if torch.compiler.is_compiling() or func.__name__ == "__get__":
+                return func(*args, **(kwargs or {}))
+            with _MarkCasts():
+                result = func(*args, **(kwargs or {}))
+            if type(result) is (DTensor if issubclass(cls, DTensor) else Tensor) and origin_of(result):
+                result.__class__ = cast(Any, cls)  # a view, such as the transpose, may be cast in its turn
+                vars(result)["is_view"] = True
+            return result
+
+
+class AutocastWeight(WatchesCasts, UnshardedWeight):
+    """An unsharded weight that autocast will cast."""
+
+
+class _MarkCasts(_torch.TorchDispatchMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return mark_cast(args[0], result) if func is _torch.cast_operator else result

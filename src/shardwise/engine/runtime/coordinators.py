@@ -1,0 +1,58 @@
+"""Finding the coordinator of a set of ranks."""
+
+import multiprocessing.util
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise import device
+from shardwise.engine.params import Spans
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.transport.rank_group import RankGroup
+
+
+class Coordinators:
+    """They last as long as the default process group."""
+
+    def __init__(self, spans: Spans, pause: Callable[[], None]) -> None:
+        self._spans, self._pause = spans, pause
+        self._world: object = None
+        self._by_ranks: dict[tuple[tuple[int, ...], str], Coordinator] = {}
+        self._by_mesh: dict[DeviceMesh, Coordinator] = {}
+
+    def __iter__(self) -> Iterator[Coordinator]:
+        """In the order in which they were made, which is the same on every rank."""
+        return iter(list(self._by_ranks.values()) if self._world is dist.group.WORLD else ())
+
+    def of_ranks(self, ranks: Iterable[int], where: torch.device, warn_after: float | None = None) -> Coordinator:
+        """The first call for these ranks is a collective call of theirs."""
+        if self._world is not dist.group.WORLD:
+            self.close()
+            self._world = dist.group.WORLD
+        key = (tuple(sorted(ranks)), where.type)
+        if key not in self._by_ranks:
+            rank_group = RankGroup(key[0], device.claim(where), warn_after)
+            self._by_ranks[key] = Coordinator(rank_group, self._spans, self._pause)
+            # A forked rank skips `atexit`, and without a goodbye the others would take it for dead.
+            multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        return self._by_ranks[key]
+
+    def of_mesh(self, mesh: DeviceMesh) -> Coordinator:
+        found = self._by_mesh.get(mesh) if self._world is dist.group.WORLD else None
+        if found is None:
+            found = self._by_mesh[mesh] = self.of_ranks(mesh.mesh.flatten().tolist(), torch.device(mesh.device_type))
+        return found
+
+    def of_tensors(self, tensors: Iterable[object]) -> Coordinator | None:
+        """That of the ranks which hold these DTensors, or None if there is no DTensor among them."""
+        meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)}
+        return self.of_mesh(max(meshes.values(), key=DeviceMesh.size)) if meshes else None
+
+    def close(self) -> None:
+        for coordinator in self._by_ranks.values():
+            coordinator.rank_group.close(mid_pass=coordinator.round is not None)
+        self._by_ranks.clear()
+        self._by_mesh.clear()

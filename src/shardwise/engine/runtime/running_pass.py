@@ -1,0 +1,73 @@
+"""One pass: a backward, or an outermost call into a model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.comm.gradients import average_replicas
+from shardwise.engine.params import MeshInfo, Settings, ShardedParam
+from shardwise.engine.runtime.coordinators import Coordinators
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.schedule.status import Activity
+
+
+class RunningPass:
+    """It may run through several models, and so through several coordinators."""
+
+    def __init__(self, activity: Activity, coordinators: Coordinators) -> None:
+        self.activity = activity
+        self.priority: int | None = None  # in autograd, of the last unit's `Wait` node
+        self.lazy_weights: dict[ShardedParam, Tensor] = {}  # what `parameters()` has yielded
+        self._all = coordinators
+        self._reached: set[Coordinator] = set()
+        self._called: set[object] = set()  # the modules that the outermost method has called in this round
+
+    def reach(self, mesh: MeshInfo, settings: Settings) -> Coordinator:
+        """Take part in the rounds of this mesh's ranks, whether or not this rank will need anything."""
+        coordinator = self._all.of_mesh(mesh.device_mesh)
+        if coordinator not in self._reached:
+            coordinator.begin(self.activity, settings)
+            self._reached.add(coordinator)
+        return coordinator
+
+    def notice_call(self, module: object) -> None:
+        """A method may loop over forwards, as `generate` does. Each turn is a round, so one order fits any number."""
+        if module in self._called:
+            variant = self.activity.variant  # later turns may differ from the first, so they are learned apart
+            self.activity = self.activity._replace(variant=min(variant, ~variant))
+            self._called.clear()
+            for coordinator in self._at_each(lambda coordinator: coordinator.end(more=True)):
+                coordinator.activity = self.activity
+        self._called.add(module)
+
+    def end_rounds(self, backward_is_over: bool = False) -> None:
+        """The pass may go on afterwards, in new rounds."""
+        if backward_is_over and not _torch.backward_has_targets():
+            self._at_each(Coordinator.reduce_unsynced)
+        for coordinator in self._at_each(self._end_at):
+            if backward_is_over:
+                average_replicas(coordinator.units)
+        self.lazy_weights.clear()
+        self._called.clear()
+
+    def abandon(self, failure: str) -> None:
+        reached, self._reached, self.lazy_weights, self._called = self._reached, set(), {}, set()
+        for coordinator in filter(reached.__contains__, self._all):
+            coordinator.abandon(failure)
+
+    def _end_at(self, coordinator: Coordinator) -> None:
+        try:
+            coordinator.end()
+        finally:
+            if coordinator.round is None:  # otherwise it failed halfway, and is still to be abandoned
+                self._reached.remove(coordinator)
+
+    def _at_each(self, action: Callable[[Coordinator], object]) -> list[Coordinator]:
+        """In an order that is the same on every rank."""
+        reached = list(filter(self._reached.__contains__, self._all))
+        with _torch.outside_user_modes(), torch.no_grad():
+            for coordinator in reached:
+                action(coordinator)
+        return reached

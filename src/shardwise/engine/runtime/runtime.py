@@ -1,0 +1,214 @@
+"""The engine's process-wide state, and the beginning and end of each pass.
+
+There is one `Runtime`, since a single backward can run through every model in the process. A forward pass begins and
+ends with the outermost call into a model (`enter`, `leave`). Nothing wraps a backward, so its pass begins when one of
+the engine's nodes or hooks first runs in it, and ends in a callback of autograd's.
+"""
+
+import atexit
+import contextlib
+import enum
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from shardwise import _torch
+from shardwise.engine.params import MeshInfo, ParamGroup, Settings, Spans
+from shardwise.engine.runtime.coordinators import Coordinators
+from shardwise.engine.runtime.residency import Residency
+from shardwise.engine.runtime.running_pass import RunningPass
+from shardwise.engine.runtime.unsharded_unit import UnshardedUnit
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.schedule.status import Activity, Phase, summary
+from shardwise.errors import ShardingError
+
+
+class CallKind(enum.Enum):
+    FORWARD = enum.auto()
+    COMPUTING = enum.auto()  # a method that is known to compute with weights, such as `generate`
+    OTHER = enum.auto()  # a method that only happens to be given a tensor, or a call of the engine's own
+
+
+class ManualUnshard(NamedTuple):
+    """What `FSDPModule.unshard` has gathered. The runtime reshards it before it can be stale."""
+
+    reshard: Callable[[], None]
+    outlasts_inference: bool
+
+
+class Runtime:
+    """Other code reads its fields, and changes them only through methods."""
+
+    def __init__(self) -> None:
+        self.spans = Spans()
+        self.coordinators = Coordinators(self.spans, self.pause)
+        self.residency: Residency[ParamGroup, UnshardedUnit] = Residency()
+        self.current: RunningPass | None = None
+        self.calls: list[CallKind] = []  # into models, that have not returned, outermost first
+        self.gathered_blocks: list[str] = []  # the labels of those that are open
+        self.structure_version = 0  # changes when any module's set of parameters does
+        self._manual: dict[object, ManualUnshard] = {}
+        self._thread, self._failing = 0, threading.RLock()  # `_thread` began the last forward
+        self._backward: weakref.ref[Callable[[], None]] | None = None  # autograd drops the callback if backward fails
+        self._suspended: RunningPass | None = None  # a method's pass, while a backward runs inside it
+        self._forwards_since_backward: set[int] = set()  # their variants, which predict the backward
+
+    @property
+    def phase(self) -> Phase:
+        return self.current.activity.phase if self.current else Phase.IDLE
+
+    def computing(self) -> bool:
+        """Whether a module's weight, read here, means the unsharded tensor."""
+        in_call = bool(self.calls) and threading.get_ident() == self._thread and not _torch.in_backward()
+        return in_call or _torch.computing_gradients()
+
+    def enter(self, kind: CallKind, activity: Activity, module: object = None) -> bool:
+        """A call into a model begins. Returns whether it is the outermost, and so begins a pass with `activity`."""
+        self.notice_backward()
+        if self.calls and not _torch.in_backward() and threading.get_ident() != self._thread:
+            raise ShardingError("Two threads are running sharded models at once. Their collectives would interleave.")
+        outermost = self.current is None
+        if outermost:
+            if activity.phase is Phase.FORWARD:
+                inference = not torch.is_grad_enabled()
+                self.reshard_manual(
+                    [k for k, one in self._manual.items() if not (inference and one.outlasts_inference)]
+                )
+            self._thread = threading.get_ident()
+            self._forwards_since_backward.add(activity.variant)
+            self._begin(activity)
+        if self.current and kind is CallKind.FORWARD and kind not in self.calls and not self._backward:
+            self.current.notice_call(module)
+        self.calls.append(kind)
+        return outermost
+
+    def leave(self, outermost: bool, error: BaseException | None) -> None:
+        self.calls.pop()
+        self._notice_failed_backward()
+        if outermost:
+            try:
+                self._abandon(self.current, error) if error else self._end(backward_follows=torch.is_grad_enabled())
+            finally:
+                self.current = None
+
+    @contextlib.contextmanager
+    def running(self, activity: Activity) -> Iterator[None]:
+        """A pass for the engine's own gathers, unless one is running already."""
+        outermost, failure = self.enter(CallKind.OTHER, activity), None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self.leave(outermost, failure)
+
+    def reach(self, mesh: MeshInfo, settings: Settings) -> Coordinator:
+        """Take the running pass, which may be a backward that has not been noticed yet, to this mesh's coordinator."""
+        self.notice_backward()
+        assert self.current is not None
+        return self.current.reach(mesh, settings)
+
+    def notice_backward(self) -> None:
+        """Begin a pass if a backward has started. One that runs inside a forward is part of that forward's pass."""
+        if not _torch.in_backward():
+            self._notice_failed_backward()
+        elif not self._backward and CallKind.FORWARD not in self.calls:
+            self._begin_backward()
+
+    def pause(self) -> None:
+        """Finish all communication and reshard what is idle, so that shards may be read or written."""
+        self._notice_failed_backward()
+        self.residency.end_retention()
+        self._end(backward_follows=False)
+        for unsharded in self.residency.held.values():
+            unsharded.keep_only_pinned()
+        for coordinator in self.coordinators:
+            coordinator.recovery.wait()
+
+    def restore_shards(self) -> None:
+        """Undo `unshard`, and finish what a failed pass has left in flight. A healthy job sends nothing here."""
+        self._notice_failed_backward()
+        self.reshard_manual()
+        for coordinator in self.coordinators:
+            if coordinator.recovery.pending or coordinator.rank_group.spoiled:
+                coordinator.recovery.wait()
+
+    def add_manual(self, owner: object, unshard: ManualUnshard) -> None:
+        self._manual[owner] = unshard
+
+    def reshard_manual(self, owners: Iterable[object] | None = None) -> None:
+        """For these owners, or all. While a module runs it may be using the weights, so they stay until later."""
+        for owner in [] if self.calls else list(self._manual if owners is None else owners):
+            if unshard := self._manual.pop(owner, None):
+                unshard.reshard()
+
+    @contextlib.contextmanager
+    def gathered_block(self, label: str) -> Iterator[None]:
+        self.gathered_blocks.append(label)
+        try:
+            yield
+        finally:
+            self.gathered_blocks.remove(label)
+
+    def structure_changed(self) -> None:
+        self.structure_version += 1
+
+    def _begin(self, activity: Activity) -> None:
+        self.current = RunningPass(activity, self.coordinators)
+        self.residency.begin_pass(backward=activity.phase is Phase.BACKWARD)
+
+    def _end(self, backward_follows: bool, backward_is_over: bool = False) -> None:
+        try:
+            for unsharded in self.residency.held.values():
+                unsharded.check_unwritten()
+                if not unsharded.pins:
+                    unsharded.untrack()
+            self.residency.evict(unless=lambda _: backward_follows)
+            if self.current:
+                self.current.end_rounds(backward_is_over)
+        except BaseException as error:
+            self._abandon(self.current, error)
+            raise
+
+    def _abandon(self, failed: RunningPass | None, error: BaseException | None) -> None:
+        self.residency.forget_idle()
+        if isinstance(error, torch.OutOfMemoryError):  # its frames hold the activations, and recovery needs room
+            traceback.clear_frames(error.__traceback__)
+        if failed:
+            failed.abandon(summary(error) if error else "an error")
+
+    def _begin_backward(self) -> None:
+        if self.current:
+            self._end(backward_follows=True)
+        self._suspended = self.current
+        self._begin(Activity(Phase.BACKWARD, "backward", hash(frozenset(self._forwards_since_backward))))
+        self._forwards_since_backward.clear()
+
+        @_torch.never_compiled
+        def finish() -> None:
+            self._backward = None
+            try:
+                self._end(backward_follows=False, backward_is_over=True)
+            finally:
+                self.current = self._suspended
+                self.reshard_manual()
+
+        self._backward = weakref.ref(finish, self._notice_failed_backward)
+        _torch.after_backward(finish)
+
+    def _notice_failed_backward(self, dropped: object = None) -> None:
+        """A backward has failed if autograd has `dropped` its callback, or if it is over and that has not run."""
+        with self._failing:  # autograd's device thread may be here too, and the program must wait until it is done
+            if self._backward and (dropped is self._backward if dropped else not _torch.in_backward()):
+                failed, self.current, self._backward = self.current, self._suspended, None
+                self._abandon(failed, None)
+
+
+runtime = RUNTIME = Runtime()  # the interface exports it in capitals, since this package is `engine.runtime`
+coordinator_for = runtime.coordinators.of_tensors
+atexit.register(runtime.coordinators.close)

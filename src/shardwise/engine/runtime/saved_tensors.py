@@ -1,0 +1,117 @@
+"""Saved-tensor hooks that keep unsharded weights out of the autograd graph.
+
+In place of a weight, or a view or cast of one, autograd saves which one it is, and backward gathers it again. So
+resharding only drops a reference, and never takes memory from under a live tensor.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.engine.params import ShardedParam, WatchesCasts, origin_of
+from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.runtime.unshard import changed_since_forward, unshard
+from shardwise.engine.schedule.status import Activity, Phase
+
+
+class _SavedWeight(NamedTuple):
+    param: ShardedParam
+    version: int
+    payload: int
+    dtype: torch.dtype
+    view: tuple[torch.Size, tuple[int, ...], int]  # shape, strides and offset
+    spec: _torch.DTensorSpec | None  # of the DTensor around it, if there was one
+
+
+def push_hooks(at_unit: bool, copies: bool) -> bool:
+    """Returns whether hooks were pushed, and have to be popped. Weights that are not `copies` cost nothing to keep.
+
+    Under checkpointing's hooks they are pushed only at units. A recomputation enters those just as the forward
+    did, so checkpointing sees the same tensors both times.
+    """
+    outer = _torch.top_saved_hooks()
+    if outer is None:
+        if not copies or not _torch.saved_hooks_allowed():  # torch.func forbids them
+            return False
+        _torch.push_saved_hooks(_pack, _unpack)
+        return True
+    if not at_unit or outer[0] is _pack or isinstance(outer[0], _ChainedHooks):
+        return False
+    chained = _ChainedHooks(*outer)
+    _torch.push_saved_hooks(chained, chained.unpack)
+    return True
+
+
+@_torch.never_compiled
+def _pack(tensor: Tensor) -> Any:
+    # Detached, since a saved output that held its own `grad_fn` would never be freed.
+    return _as_weight(tensor) or (tensor.detach(), tensor._version)
+
+
+_torch.mark_as_not_the_users(_pack, None)
+
+
+@_torch.never_compiled
+def _unpack(saved: Any) -> Tensor:
+    if type(saved) is _SavedWeight:
+        return _gather_again(saved)
+    tensor, version = saved
+    if tensor._version != version:  # with hooks, autograd no longer checks this
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+            f"{tensor.dtype} tensor of shape {list(tensor.shape)} is at version {tensor._version}, and was saved at "
+            f"version {version}. torch.autograd.set_detect_anomaly(True) shows the operation that saved it."
+        )
+    return tensor  # type: ignore[no-any-return]
+
+
+class _ChainedHooks:
+    """Only the innermost hooks run, so ours pass everything but weights on to the user's."""
+
+    def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        self._pack, self._unpack = pack, unpack
+        _torch.mark_as_not_the_users(self, (pack, unpack))
+
+    @_torch.never_compiled
+    def __call__(self, tensor: Tensor) -> Any:
+        return _as_weight(tensor) or self._pack(tensor)
+
+    @_torch.never_compiled_itself  # this is where checkpointing recomputes
+    def unpack(self, saved: Any) -> Tensor:
+        return _gather_again(saved) if type(saved) is _SavedWeight else self._unpack(saved)
+
+
+def _as_weight(tensor: Tensor) -> _SavedWeight | None:
+    if isinstance(tensor, WatchesCasts):
+        with _torch.subclasses_as_plain():
+            tensor = tensor.detach()
+    origin = origin_of(tensor)
+    param: ShardedParam | None = origin and origin.param()
+    if not (origin and param and param.unit.settings.reshard_after_forward) or origin.dtype is not tensor.dtype:
+        return None
+    plain, spec = (_torch.local_of(tensor), _torch.spec_of(tensor)) if isinstance(tensor, DTensor) else (tensor, None)
+    if tensor.is_conj() or tensor.is_neg() or (tensor._version and (origin.is_cast or spec)):
+        return None  # it could not be made again from the weight
+    view = plain.shape, plain.stride(), int(plain.storage_offset())
+    return _SavedWeight(param, param.version, origin.payload, tensor.dtype, view, spec)
+
+
+@_torch.never_compiled
+def _gather_again(saved: _SavedWeight) -> Tensor:
+    param = saved.param
+    if param.version != saved.version:
+        raise changed_since_forward(param.name)
+    if _torch.in_backward():
+        weight = unshard(param.group).values[param.index]
+    else:  # somebody reads `grad_fn._saved_*`
+        with runtime.running(Activity(Phase.FORWARD, f"reading {param.name} from the graph")):
+            weight = unshard(param.group).values[param.index]
+    plain = param.extension.payloads_in(weight)[saved.payload]
+    if plain.dtype is not saved.dtype:  # a `gathered` block may hold it in the stored dtype
+        plain = plain.to(param.compute_dtype).to(saved.dtype)
+    view = plain.as_strided(*saved.view)
+    return view if saved.spec is None else _torch.make_dtensor(view, saved.spec)

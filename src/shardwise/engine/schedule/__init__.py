@@ -1,0 +1,1 @@
+"""Keeping the collectives of all ranks in one order."""

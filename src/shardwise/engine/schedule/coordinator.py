@@ -1,0 +1,250 @@
+"""The coordinator, which every collective of the engine passes.
+
+A pass is one round, or one for each token of `generate`. In a round the ranks follow one *agenda* of collectives. They
+*sync*, by exchanging one small host message each, when the round begins, when it ends, and whenever a rank needs
+something that is not on the agenda. The first sync fills the agenda with the order that earlier rounds took, so a
+steady round costs two messages however many units there are.
+"""
+
+import contextlib
+import marshal
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.engine.comm import gradients
+from shardwise.engine.comm.reduce_scatter import ReduceScatter
+from shardwise.engine.params import MeshInfo, MeshSpec, ParamGroup, Settings, Spans, Unit
+from shardwise.engine.schedule.learned_orders import LearnedOrders
+from shardwise.engine.schedule.op import REDUCES, Op, OpKind
+from shardwise.engine.schedule.recovery import Recovery
+from shardwise.engine.schedule.round import Round
+from shardwise.engine.schedule.status import (
+    Activity,
+    Phase,
+    Status,
+    Statuses,
+    activity_error,
+    divergence_error,
+    failure_error,
+    summary,
+)
+from shardwise.errors import RankError
+from shardwise.transport.rank_group import RankGroup
+
+# A sync also ORs an integer over the ranks. These are its lowest bits, and `ReduceQueue.used` fills the rest.
+_DIVERGENT, _UNPLACED, _FLAG_BITS = 1, 2, 2
+TRACES_SHARED = 4  # at most this many ranks' traces go into a learned order, however many ranks there are
+
+
+class Coordinator:
+    """There is one for each set of ranks, however many models they train."""
+
+    def __init__(self, rank_group: RankGroup, spans: Spans, pause: Callable[[], None]) -> None:
+        """`pause` ends the rounds of the running pass, at every coordinator."""
+        self.rank_group, self.process_group, self.device = rank_group, rank_group.group, rank_group.device
+        self.rank, self.size, self.ranks = rank_group.rank, rank_group.size, rank_group.ranks
+        self.spans, self._pause = spans, pause
+        self.units: weakref.WeakSet[Unit] = weakref.WeakSet()
+        self.units_made = 0
+        self.meshes: dict[MeshSpec, MeshInfo] = {}
+        self.recovery = Recovery(rank_group, lambda failure: self.end(failure=failure))
+        self.activity = Activity(Phase.IDLE, "")
+        self.joined = False  # inside `join`
+        self.round: Round | None = None
+        self._orders = LearnedOrders()
+        self._divergent = self._refused = False
+        self._call: str | None = None  # the words of the open `together` block
+
+    def begin(self, activity: Activity, settings: Settings | None = None) -> None:
+        """A pass reaches this coordinator, at a model with these settings. Nothing is sent until it needs something."""
+        self.recovery.wait()
+        self.rank_group.watchdog.check()
+        self.activity, self._refused, self._divergent = activity, False, self.joined
+        if settings:
+            self._divergent |= settings.divergent
+            self.rank_group.watchdog.warn_after = settings.warn_after
+            for unit in self.units:
+                unit.publish_changes()
+
+    def gather(self, group: ParamGroup, kind: OpKind = OpKind.GATHER) -> list[Tensor]:
+        round_, op = self._need(kind, group.unit, group=group.index)
+        return round_.gather(op, _prefetch(group.unit, after_reduce=False))
+
+    def reuse(self, unit: Unit) -> None:
+        """A unit that an earlier round left unsharded is used. That begins this round, if it is the first thing."""
+        if self.round is None:
+            round_, op = self._need(OpKind.REUSE, unit)
+            round_.reuse(op, _prefetch(unit, after_reduce=False))
+
+    def reduce(self, unit: Unit, mask: int, grads: dict[int, Tensor]) -> tuple[ReduceScatter, int] | None:
+        """Gives the reduce with the mask of the shards that go to autograd, or None under `no_sync`."""
+        for_caller = _torch.backward_has_targets()
+        if not (unit.settings.sync_gradients or for_caller):
+            self._current_round()
+            gradients.accumulate_unsynced(unit, grads)
+            return None
+        round_, op = self._need(OpKind.REDUCE_FOR_CALLER if for_caller else OpKind.REDUCE, unit, mask=mask)
+        return round_.reduce(op, grads, _prefetch(unit, after_reduce=True))
+
+    def reduce_unsynced(self) -> None:
+        """Reduce what `no_sync` has accumulated for units that this backward did not reach."""
+        for unit in sorted(self._current_round().units.values(), key=lambda unit: unit.uid):
+            if unit.settings.sync_gradients and (mask := gradients.unsynced(unit)):
+                self.reduce(unit, mask | unit.trainable(), {})
+
+    def end(self, more: bool = False, failure: str | None = None, payload: bytes | None = None) -> Statuses:
+        """Serve the other ranks until all have finished the round and, unless `more`, all their later rounds."""
+        more = more or self.joined
+        while True:
+            statuses, used = self._sync(None, more, failure, payload)
+            if not any(status.need for status in statuses):
+                self._close(statuses, used)
+                if more or failure or not any(status.more for status in statuses):
+                    return statuses
+
+    def abandon(self, failure: str) -> None:
+        """An error has ended this rank's pass."""
+        if self._refused or self.recovery.pending:
+            return
+        if self.activity.phase is Phase.BACKWARD:
+            for param in (param for unit in self.units for param in unit.params):
+                param.unsynced_grad = None
+        self.recovery.start(failure)
+
+    @contextlib.contextmanager
+    def together(self, what: str) -> Iterator[None]:
+        """For a collective call that is not a pass, such as a save. Inside, use `process_group` and `share`.
+
+        It waits for work in flight, and raises `RankError` unless every rank enters it with the same words. An
+        error inside it on some ranks raises `RankError` on the others.
+        """
+        if self._call is not None:
+            yield
+            return
+        self._pause()
+        self._meet(what)
+        self._call = what
+        try:
+            with self.rank_group.watchdog.waiting():  # not timed, since the work inside may take any time
+                yield
+        except Exception as error:
+            if not isinstance(error, RankError):
+                self.activity = Activity(Phase.CALL, what)
+                self.recovery.report(what, summary(error))
+            raise
+        finally:
+            self._call = None
+        self._meet(f"the end of {what}")
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank. Values are built of None, numbers, strings, bytes and plain containers."""
+        statuses = self._meet(self._call or "sharing a value", marshal.dumps(value, 2))
+        return self.rank_group.by_rank((status.payload or b"", members) for status, members in statuses.items())
+
+    def _meet(self, what: str, payload: bytes | None = None) -> Statuses:
+        self.begin(Activity(Phase.CALL, what))
+        return self.end(payload=payload)
+
+    def _current_round(self) -> Round:
+        self.round = self.round or Round(list(self.units), self.activity, self._refuse)
+        return self.round
+
+    def _need(self, kind: OpKind, unit: Unit, group: int = 0, mask: int = 0) -> tuple[Round, Op]:
+        """Get an operation onto every rank's agenda."""
+        round_ = self._current_round()  # first, since a new round may give the unit a new uid
+        op = Op(kind, unit.uid, group, mask)
+        round_.units[unit.uid] = unit  # it may have been made during the round
+        self._divergent |= unit.settings.divergent
+        while not round_.offers(op):
+            self._sync(op)
+        round_.record(op)
+        return round_, op
+
+    def _sync(
+        self, need: Op | None, more: bool = False, failure: str | None = None, payload: bytes | None = None
+    ) -> tuple[Statuses, int]:
+        """Finish the agenda, compare statuses, and put what any rank needs on the next agenda."""
+        round_, (phase, label, _) = self._current_round(), self.activity
+        round_.drain()
+        own = Status(phase, label, round_.variant, round_.digest, need, more, failure, payload)
+        what = f"{self._describe(need)} in {label}" if need else label if phase is Phase.CALL else f"the end of {label}"
+        flags = _DIVERGENT * self._divergent | _UNPLACED * bool(round_.unplaced) | round_.reduces.used << _FLAG_BITS
+        with self.spans.span("wait for ranks"):
+            answers, flags = self.rank_group.exchange(own.encode(), what, flags)
+        statuses = {Status.decode(answer): members for answer, members in answers.items()}
+        self._divergent |= bool(flags & _DIVERGENT)
+        if flags & _UNPLACED:
+            for uid in round_.units.keys() & set().union(*self.rank_group.share(round_.unplaced, what)):
+                round_.units[uid].storage.placed = False
+            round_.unplaced = []
+        if len(statuses) > 1 and (error := self._conflict(statuses, own)):
+            self._refuse(error)
+        if needs := list(dict.fromkeys(status.need for status in statuses if status.need)):
+            if round_.key is None:
+                round_.key = (needs[0], frozenset((one.phase, one.label, one.variant) for one in statuses))
+                round_.agenda.extend(self._orders.order(round_.key))
+            round_.agenda.extendleft(reversed([op for op in needs if op not in round_.agenda]))
+        return statuses, flags >> _FLAG_BITS
+
+    def _conflict(self, statuses: Statuses, own: Status) -> RankError | None:
+        """Whether differing statuses are an error. Every rank comes to the same answer, from the same facts."""
+        ranks, phases = self.rank_group, {status.phase for status in statuses}
+        if any(status.failure for status in statuses):
+            # The others may be about to fail too, and a loop may then go on. So serve them until that is known.
+            undecided = any(status.need for status in statuses) or all(status.failure for status in statuses)
+            return None if undecided else failure_error(ranks, statuses)
+        if Phase.CALL in phases:
+            alike = len({(status.phase, status.label) for status in statuses}) == 1
+            return None if alike else activity_error(ranks, statuses, self._divergent)
+        if len(phases) > 1 and not (self.joined or own.phase is Phase.JOIN):
+            return activity_error(ranks, statuses, self._divergent)
+        if self._divergent or len({(status.digest, status.need, status.more) for status in statuses}) == 1:
+            return None
+        trace = tuple(op.encode() for op in (*self._current_round().trace, own.need) if op)
+        told = ranks.exchange((trace, f"{'go on with' if own.more else 'finish'} {own.label}"), own.label)[0]
+        paths = {(tuple(map(Op.decode, trace)), ending): members for (trace, ending), members in told.items()}
+        return divergence_error(ranks, paths, self._describe)
+
+    def _refuse(self, error: RankError) -> NoReturn:
+        """Every rank raises this at the same point, so the pass is over and needs no recovery."""
+        round_, self.round, self._refused = self._current_round(), None, True
+        round_.close()
+        raise error
+
+    def _close(self, statuses: Statuses, used: int) -> None:
+        round_ = self._current_round()
+        succeeded = not any(status.failure for status in statuses)
+        if succeeded and round_.key is not None:
+            self._learn(round_, statuses)
+        self.round = None
+        round_.close()
+        if succeeded:
+            round_.commit(used)
+
+    def _learn(self, round_: Round, statuses: Statuses) -> None:
+        speakers: dict[int, int] = {}  # for each different trace, the lowest rank that had it, as a bit
+        for status, members in statuses.items():
+            speakers.setdefault(status.digest, members & -members)
+        traces = [tuple(round_.trace)]
+        if len(speakers) > 1:
+            speaks = 1 << self.rank in list(speakers.values())[:TRACES_SHARED]
+            told = self.rank_group.exchange(tuple(op.encode() for op in round_.trace if speaks), self.activity.label)[0]
+            traces = [tuple(map(Op.decode, trace)) for trace in told if trace]
+        self._orders.learn(round_.key, traces, lambda op: round_.units[op.unit].settings.backward_prefetch == "pre")
+
+    def _describe(self, op: Op) -> str:
+        unit = self._current_round().units.get(op.unit)
+        name = unit.groups[op.group].name if unit else "a unit that this rank lacks"
+        return f"{'reduce' if op.kind in REDUCES else 'gather'} {name}"
+
+
+def _prefetch(unit: Unit, after_reduce: bool) -> int:
+    """How many gathers may run ahead of this unit."""
+    settings = unit.settings
+    if not _torch.in_backward():
+        return settings.forward_prefetch
+    return settings.backward_prefetch == "pre" or (settings.backward_prefetch == "post" and after_reduce)

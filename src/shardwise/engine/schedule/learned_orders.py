@@ -1,0 +1,61 @@
+"""Predicting a round's collectives from the traces of earlier rounds that began the same way.
+
+All ranks learn from the same traces, so all predict the same order. A wrong prediction costs time, never correctness.
+"""
+
+import difflib
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from shardwise.engine.schedule.op import GATHERS, REDUCES, Op, Trace
+
+MOST_ORDERS = 64
+MOST_TRACES = 8
+
+
+class _Learned(NamedTuple):
+    order: Sequence[Op] = ()
+    covered: Sequence[Trace] = ()  # the traces that `order` was made from
+    last: Sequence[Trace] = ()
+
+
+class LearnedOrders:
+    def __init__(self) -> None:
+        self._learned: dict[Hashable, _Learned] = {}  # least recently used first
+
+    def order(self, key: Hashable) -> Sequence[Op]:
+        return self._learned.get(key, _Learned()).order
+
+    def learn(self, key: Hashable, traces: list[Trace], goes_early: Callable[[Op], bool]) -> None:
+        """The order covers all recent traces while rounds vary. Once one repeats, it covers that one alone."""
+        learned = self._learned.pop(key, _Learned())
+        covered = traces if traces == learned.last else list(dict.fromkeys([*traces, *learned.covered]))[:MOST_TRACES]
+        steady = traces == learned.last == learned.covered
+        self._learned[key] = learned if steady else _Learned(hoist(cover(covered), goes_early), covered, traces)
+        if len(self._learned) > MOST_ORDERS:
+            del self._learned[next(iter(self._learned))]
+
+
+def cover(traces: Sequence[Trace]) -> list[Op]:
+    """A short sequence that holds each trace in order, or as many of them as fit in twice the longest."""
+    merged, limit = list(traces[0]), 2 * max(map(len, traces))
+    for trace in traces[1:]:
+        wider: list[Op] = []
+        for tag, i, j, k, n in difflib.SequenceMatcher(None, merged, trace, autojunk=len(trace) > 2000).get_opcodes():
+            wider += merged[i:j] if tag == "equal" else [*merged[i:j], *trace[k:n]]
+        if len(wider) <= limit:
+            merged = wider
+    return merged
+
+
+def hoist(order: Sequence[Op], goes_early: Callable[[Op], bool]) -> list[Op]:
+    """Backward prefetch: move a gather ahead of the reduces before it, so that it need not wait for their gradients."""
+    hoisted: list[Op] = []
+    reduces: list[Op] = []
+    for op in order:
+        if op.kind in REDUCES:
+            reduces.append(op)
+        else:
+            hoisted += [op, *reduces] if op.kind in GATHERS and goes_early(op) else [*reduces, op]
+            reduces = []
+    return hoisted + reduces

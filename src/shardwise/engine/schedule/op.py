@@ -1,0 +1,35 @@
+"""One collective of a pass, as the ranks name it to each other."""
+
+import enum
+from typing import NamedTuple, Self
+
+
+class OpKind(enum.IntEnum):
+    GATHER = enum.auto()
+    GATHER_COPY = enum.auto()  # into memory of its own, for `gathered`
+    GATHER_STORED_COPY = enum.auto()  # the same, without the cast of mixed precision
+    REUSE = enum.auto()  # of a unit that is still unsharded. It moves nothing, and only begins a round.
+    REDUCE = enum.auto()
+    REDUCE_FOR_CALLER = enum.auto()  # for `autograd.grad`, which returns gradients and cannot be given any later
+
+
+GATHERS = frozenset({OpKind.GATHER, OpKind.GATHER_COPY, OpKind.GATHER_STORED_COPY})
+REDUCES = frozenset({OpKind.REDUCE, OpKind.REDUCE_FOR_CALLER})
+
+
+class Op(NamedTuple):
+    kind: OpKind
+    unit: int  # its uid
+    group: int = 0  # of a gather: the index of the `ParamGroup` in the unit
+    mask: int = 0  # of a reduce: the parameters
+
+    def encode(self) -> tuple[int, ...]:
+        """Host messages hold only built-in types."""
+        return tuple(map(int, self))
+
+    @classmethod
+    def decode(cls, numbers: tuple[int, ...]) -> Self:
+        return cls(OpKind(numbers[0]), *numbers[1:])
+
+
+Trace = tuple[Op, ...]  # what one rank needed in a round, in order

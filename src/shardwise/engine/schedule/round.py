@@ -1,0 +1,177 @@
+"""One round on one rank: launching the collectives of the agenda in order, whatever this rank needs itself.
+
+For an operation that it does not need, a rank *serves* the others: it supplies its shards to a gather, and zeros to
+a reduce. So different collectives never meet, and ranks that differ get right results until a sync notices.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import NoReturn
+
+from torch import Tensor
+
+from shardwise.engine.comm import gradients
+from shardwise.engine.comm.all_gather import AllGather
+from shardwise.engine.comm.reduce_queue import ReduceQueue
+from shardwise.engine.comm.reduce_scatter import ReduceScatter
+from shardwise.engine.layout.bitmask import mask_of
+from shardwise.engine.params import Unit
+from shardwise.engine.schedule.op import GATHERS, REDUCES, Op, OpKind
+from shardwise.engine.schedule.status import Activity, Phase
+from shardwise.errors import RankError, ShardingError
+
+
+class Round:
+    def __init__(self, units: list[Unit], activity: Activity, refuse: Callable[[RankError], NoReturn]) -> None:
+        active = [] if activity.phase is Phase.CALL else units
+        self.unplaced = [unit.uid for unit in active if unit.refresh()]  # first, since this may change a uid
+        for unit in active:
+            gradients.honour_zero_grad(unit)
+        # A learned order holds for one set of live units and trainable parameters, and cannot name a unit that is gone.
+        self.variant = hash((activity.variant, frozenset(map(_facts_for_order, active))))
+        self._label = activity.label
+        self._versions = {unit: unit.versions() for unit in units if activity.phase is Phase.FORWARD}
+        self.units = {unit.uid: unit for unit in units}  # keeps them alive, since another rank may need them
+        self.agenda: deque[Op] = deque()  # the same on every rank, less what this one has launched
+        self.trace: list[Op] = []  # what this rank has needed
+        self.digest = 0  # of `trace`
+        self.key: Hashable = None  # of its learned order; set when any rank first needs something
+        self.reduces = ReduceQueue()
+        self._refuse = refuse
+        self._launched: dict[Op, AllGather] = {}  # gathers that this rank has not asked for yet
+        self._skipped: set[Op] = set()  # those of them that it has gone past, and so do not count as prefetched
+
+    def record(self, op: Op) -> None:
+        self.trace.append(op)
+        self.digest = hash((self.digest, op))
+
+    def offers(self, op: Op) -> bool:
+        return op in self._launched or op in self.agenda
+
+    def gather(self, op: Op, prefetch: int) -> list[Tensor]:
+        if op not in self._launched:
+            self._serve_until(op)
+            self._launch_next()
+        earlier = list(self._launched)
+        self._skipped.update(earlier[: earlier.index(op)])
+        self._skipped.discard(op)
+        gather = self._launched[op]  # it stays listed until it is over, so that an error cannot free its memory
+        self._prefetch(prefetch + 1)
+        weights = gather.result()
+        del self._launched[op]
+        return weights
+
+    def reuse(self, op: Op, prefetch: int) -> None:
+        self._serve_until(op)
+        self.agenda.popleft()
+        self._prefetch(prefetch)
+
+    def reduce(self, op: Op, grads: dict[int, Tensor], prefetch: int) -> tuple[ReduceScatter, int]:
+        """Returns the reduce, and the mask of the shards that the caller is to take from it."""
+        self._serve_until(op)
+        launched = self._launch_reduce(op, grads)
+        self.agenda.popleft()
+        self._prefetch(prefetch)
+        return launched
+
+    def drain(self) -> None:
+        """Serve the rest of the agenda and finish every reduce, so that no rank still depends on this one."""
+        while self.agenda:
+            self._skip_next()
+        self.reduces.wait()
+
+    def close(self) -> None:
+        for op in list(self._launched):
+            self._discard(op)
+        for unit in self.units.values():
+            unit.storage.wait_for_reads()
+
+    def commit(self, used_anywhere: int) -> None:
+        """After a round that succeeded on every rank."""
+        self.reduces.accumulate_unclaimed(used_anywhere)
+        for unit in self.units.values():
+            gradients.remember_grads(unit)
+        for unit, before in self._versions.items():
+            if unit.versions()[: len(before)] != before:
+                raise ShardingError(
+                    f"A parameter of {unit.name} was changed during {self._label}, while other ranks may have been "
+                    "reading it. Change parameters before or after the call."
+                )
+
+    def _prefetch(self, most: int) -> None:
+        agenda, launched, skipped = self.agenda, self._launched, self._skipped
+        while (
+            len(launched) - len(skipped) < most and agenda and agenda[0].kind in GATHERS and agenda[0] not in launched
+        ):
+            self._launch_next()
+
+    def _serve_until(self, op: Op) -> None:
+        while self.agenda[0] != op:
+            # A gather just before a reduce has been hoisted there, and is about to be needed.
+            if op.kind in REDUCES and self.agenda[1].kind in REDUCES and len(self._launched) == len(self._skipped):
+                self._launch_next()
+            else:
+                self._skip_next()
+
+    def _skip_next(self) -> None:
+        op = self.agenda[0]
+        self._launch_next()
+        if op.kind in GATHERS:
+            self._skipped.add(op)
+
+    def _launch_next(self) -> None:
+        op = self.agenda[0]
+        if op.kind in GATHERS:
+            skipped = [other for other in self._launched if other in self._skipped]
+            for stale in (*skipped[:-1], op):  # only the last one is kept, which bounds memory
+                self._discard(stale)
+            self._launched[op] = self._launch_gather(op)
+        elif op.kind in REDUCES:
+            self._launch_reduce(op, None)
+        self.agenda.popleft()  # only now: if the launch failed, the other ranks still expect it
+
+    def _discard(self, op: Op) -> None:
+        if op in self._launched:
+            self._launched[op].result()
+            del self._launched[op]
+            self._skipped.discard(op)
+
+    def _launch_gather(self, op: Op) -> AllGather:
+        unit = self._unit(op)
+        group = unit.groups[op.group]
+        if param := group.first_on_meta():
+            raise ShardingError(
+                f"{param.name} is on the meta device and has no values. Give it some before the first forward: "
+                "pass init= to shardwise.shard, or call to_empty() on the model and initialise or load it."
+            )
+        if not unit.storage.placed:
+            unit.storage.place(unit.params)
+        return AllGather(group, private=op.kind is not OpKind.GATHER, stored_dtype=op.kind is OpKind.GATHER_STORED_COPY)
+
+    def _launch_reduce(self, op: Op, grads: dict[int, Tensor] | None) -> tuple[ReduceScatter, int]:
+        unit = self._unit(op)
+        if op.kind is OpKind.REDUCE:
+            return self.reduces.launch(unit, op.mask, grads or {}), mask_of(grads or ())
+        self.reduces.wait()
+        ranks = unit.mesh.rank_group
+        asked, used = ranks.exchange(grads is not None, f"reduce {unit.name}", mask_of(grads or ()))
+        if len(asked) > 1:
+            message = (
+                f"autograd.grad, or backward(inputs=...), cannot give the gradients of {unit.name} on "
+                f"{ranks.name(asked[False])}, which ran other units or in another order. With ranks that "
+                "diverge, use a plain backward() and read .grad."
+            )
+            self._refuse(RankError(message))
+        return self.reduces.launch_for_caller(unit, op.mask, grads or {}), used
+
+    def _unit(self, op: Op) -> Unit:
+        if op.unit not in self.units:
+            raise RankError(
+                "Another rank runs a model that this rank does not have. Every rank must make the same copies of a "
+                "sharded model, convert them alike, and keep them for as long as any rank uses them."
+            )
+        return self.units[op.unit]
+
+
+def _facts_for_order(unit: Unit) -> tuple[int, ...]:
+    return unit.uid, unit.trainable(), unit.settings.sync_gradients, unit.settings.backward_prefetch == "pre"

@@ -1,0 +1,100 @@
+"""The host message in which a rank says what it is doing, and the errors for when the ranks' messages conflict."""
+
+import enum
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from shardwise.engine.schedule.op import Op, Trace
+from shardwise.errors import RankError
+from shardwise.transport.rank_group import RankGroup
+
+
+class Phase(enum.IntEnum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()  # any outermost call into a model, such as `generate`
+    BACKWARD = enum.auto()
+    GATHERED = enum.auto()  # entering `gathered`
+    JOIN = enum.auto()  # leaving `join`
+    CALL = enum.auto()  # a collective call that is not a pass, such as `save`
+
+
+class Activity(NamedTuple):
+    phase: Phase
+    label: str  # for people: "forward of GPT"
+    variant: int = 0  # a digest of whatever else predicts its collectives
+
+
+class Status(NamedTuple):
+    phase: Phase
+    label: str
+    variant: int  # the activity's, combined with the set of live units and trainable parameters
+    digest: int  # of the operations that this rank has needed in this round
+    need: Op | None  # None when it has finished the round
+    more: bool  # whether another round of the same pass, or of the same `join`, will follow
+    failure: str | None  # the error that has ended its pass
+    payload: bytes | None  # for `Coordinator.share`
+
+    def encode(self) -> tuple[Any, ...]:
+        return int(self.phase), *self[1:4], self.need and self.need.encode(), *self[5:]
+
+    @classmethod
+    def decode(cls, fields: tuple[Any, ...]) -> Self:
+        phase, label, variant, digest, need, *rest = fields
+        return cls(Phase(phase), label, variant, digest, need and Op.decode(need), *rest)
+
+
+Statuses = dict[Status, int]  # each with the ranks that sent it, as bits
+
+
+def summary(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+def failure_error(ranks: RankGroup, statuses: Statuses) -> RankError:
+    failed = _listing(ranks, {(f"{s.failure} in {s.label}", m) for s, m in statuses.items() if s.failure})
+    others = _listing(ranks, {(s.label, m) for s, m in statuses.items() if not s.failure})
+    return RankError(
+        f"An error stopped some ranks ({failed}) while the others went on ({others}), so they are out of step. "
+        "Let the error end the job, or have every rank skip the batch before its forward."
+    )
+
+
+def activity_error(ranks: RankGroup, statuses: Statuses, divergent: bool) -> RankError:
+    doing = _listing(ranks, {(status.label, members) for status, members in statuses.items()})
+    if {status.phase for status in statuses} & {Phase.CALL, Phase.GATHERED}:
+        fix = "Every rank must make shardwise's collective calls, at the same point, also if one alone uses the result."
+    else:
+        fix = (
+            "A rank may have caught an error and gone on to its next batch. If ranks are meant to make different "
+            f"numbers of forwards and backwards, {'' if divergent else 'shard with divergent=True and '}"
+            "put them inside `with shardwise.join(model):`."
+        )
+    return RankError(f"The ranks are doing different things ({doing}). {fix}")
+
+
+def divergence_error(ranks: RankGroup, paths: dict[tuple[Trace, str], int], describe: Callable[[Op], str]) -> RankError:
+    """`paths` holds each rank's operations in this round, and words for what it did after the last."""
+    steps: list[list[Op | str]] = [[*trace, ending] for trace, ending in paths]
+    first = next(column for column in itertools.zip_longest(*steps) if len(set(column)) > 1)
+    words = [step if isinstance(step, str) else describe(step) for step in first]
+    if len(set(words)) < len(set(first)):
+        words = [
+            f"{word} (unit {step.unit:08x})" if isinstance(step, Op) else word
+            for word, step in zip(words, first, strict=True)
+        ]
+    doing = _listing(ranks, set(zip(words, paths.values(), strict=True)))
+    return RankError(
+        f"The ranks ran different parts of the model ({doing}). If that is meant (layer drop, a skipped tower, "
+        "generation of different lengths), shard the model with divergent=True."
+    )
+
+
+def _listing(ranks: RankGroup, doing: set[tuple[str, int]], most: int = 8) -> str:
+    merged: dict[str, int] = {}
+    for words, members in doing:
+        merged[words] = merged.get(words, 0) | members
+    ordered = sorted(merged.items(), key=lambda item: item[1] & -item[1])
+    parts = [f"{ranks.name(members)}: {words}" for words, members in ordered[:most]]
+    return "; ".join(parts + ["..."] * (len(ordered) > most))

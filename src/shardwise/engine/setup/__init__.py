@@ -1,0 +1,1 @@
+"""Turning a plain model into a sharded one."""

@@ -1,0 +1,210 @@
+"""Turning a surveyed model into a sharded one, in place. `shard` and both FSDP interfaces end in `install`."""
+
+import zlib
+from collections.abc import Collection, Mapping
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.engine.layout.placements import local
+from shardwise.engine.module.module_state import ModuleState, module_state, states_in
+from shardwise.engine.module.wrappers import wrap_methods
+from shardwise.engine.params import (
+    PLAIN,
+    Extension,
+    MeshInfo,
+    MeshSpec,
+    ParamGroup,
+    Settings,
+    ShardedParam,
+    TensorParallel,
+    Unit,
+    as_parameter,
+    successor,
+)
+from shardwise.engine.runtime.gradient_hooks import move_hooks
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.setup import tensor_parallel
+from shardwise.engine.setup.patches import patch_torch
+from shardwise.engine.setup.startup import mesh_for
+from shardwise.engine.setup.survey import Entry, Survey, agree
+from shardwise.errors import ShardingError
+
+
+def install(
+    coordinator: Coordinator,
+    survey: Survey,
+    spec: MeshSpec,
+    settings: Settings,
+    options: Mapping[str, object],
+    methods: Collection[str] = (),
+) -> MeshInfo:
+    """Call this inside `coordinator.together`. The ranks must agree on the model, the settings and `options`.
+
+    Every rank gets rank 0's values, one parameter at a time. What is on the meta device there stays on it. Parameters
+    that are sharded already stay as they are, and new ones below them join their units.
+    """
+    agreed = {**options, **vars(settings), "mesh": spec.device_mesh and spec.device_mesh.shape, "warn_after": None}
+    agree(coordinator, [*(f"{name}={value!r}" for name, value in agreed.items()), *survey.facts()])
+    survey.check()
+    patch_torch(coordinator.device)
+    mesh, model = mesh_for(coordinator, spec), survey.model
+    entries = [entry for entries in survey.units.values() for entry in entries]
+    tp_mesh = tensor_parallel.prepare(mesh, {entry.name: entry.param for entry in entries}, model)
+    on_meta = [entry.name for entry in entries if entry.param.is_meta]
+    on_meta += [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    blank = set(coordinator.share(on_meta if coordinator.rank == 0 else None)[0])
+    states, fresh = _make_states(survey, mesh, settings)
+    for modules in survey.buckets:
+        unit = states[modules[0]].unit
+        if unit is None or unit.mesh.device_mesh != mesh.device_mesh:
+            coordinator.units_made += 1
+            uid = zlib.crc32(f"unit {coordinator.units_made}".encode())
+            unit = Unit(uid, len(modules), mesh, settings, coordinator.units)
+            for module, group in zip(modules, unit.groups[-len(modules) :], strict=True):
+                states[module].unit, states[module].group_index = unit, group.index
+        for module in modules:
+            states[module].is_boundary = True
+            for entry in survey.units[module]:
+                _shard_parameter(unit.groups[states[module].group_index], entry, entry.name in blank, tp_mesh)
+        unit.params_changed()
+        unit.place()
+    _move_the_rest(mesh, survey, fresh, settings, blank)
+    for module, state in states.items():
+        _bind(module, state, survey.names[module])
+        if module in fresh:
+            state.recompute = settings.recompute and state.is_boundary and not state.is_root and _is_block(module)
+        wrap_methods(module, state, methods)
+    _name_units(survey, states)
+    tensor_parallel.share_compiled_flag(model)
+    return mesh
+
+
+def _extension_for(param: Tensor) -> Extension:
+    return TensorParallel(param) if isinstance(param, DTensor) else PLAIN
+
+
+def _make_states(
+    survey: Survey, mesh: MeshInfo, settings: Settings
+) -> tuple[dict[nn.Module, ModuleState], set[nn.Module]]:
+    """Returns all the states, and the modules that no earlier call has covered."""
+    states = {}
+    covered = {inner for m in survey.names if (s := module_state(m)) and s.is_root for inner in m.modules()}
+    for module, name in survey.names.items():
+        state = module_state(module)
+        if state is None and (module is survey.model or next(module.parameters(), None) is not None):
+            state = ModuleState(module, name, mesh, settings)
+            if survey.exempt.get(module):
+                state.exempt_dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
+        if state is not None:
+            state.ignored |= {key for key, param in dict.items(state.parameters) if param in survey.ignored}
+            states[module] = state
+    states[survey.model].is_root = states[survey.model].is_boundary = True
+    return states, survey.names.keys() - covered
+
+
+def _bind(module: nn.Module, state: ModuleState, name: str) -> None:
+    """Names are relative to the outermost model so far."""
+    state.name = name
+    for key, tensor in list(dict.items(state.parameters)):
+        if tensor is not None and (param := successor(tensor)):  # it may be tied to one that an earlier call sharded
+            dict.__setitem__(state.parameters, key, param.tensor)
+    state.parameters.bind()
+    for key, param in state.parameters.sharded.items():
+        if param.homes[0][0] is state.parameters or len(param.homes) == 1:
+            param.name = f"{name}.{key}".lstrip(".")
+    if isinstance(module, nn.RNNBase):
+        _torch.forget_cached_weights(module)
+
+
+def _name_units(survey: Survey, states: dict[nn.Module, ModuleState]) -> None:
+    blocks: dict[Unit, list[nn.Module]] = {}
+    for module, state in states.items():
+        if state.unit is not None:
+            blocks.setdefault(state.unit, []).append(module)
+            state.unit.groups[state.group_index].name = state.name
+    for unit, modules in blocks.items():
+        unit.full_group.name = survey.unit_name(modules)
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Recomputing a lone layer saves nothing, and recomputing a unit of units would do their work twice more."""
+    inner = states_in(child for child in module.modules() if child is not module)
+    return bool(inner) and not any(state.is_boundary for state in inner)
+
+
+def _shard_parameter(group: ParamGroup, entry: Entry, meta: bool, tp_mesh: DeviceMesh | None) -> None:
+    old, name, mesh = entry.param, entry.name, group.unit.mesh
+    extension = _extension_for(old)
+    layout = mesh.layout(extension.shape_to_shard(old))
+    spec = tensor_parallel.spec_at_rest(old, mesh, layout, tp_mesh)
+
+    def own_shard(full: Tensor) -> Tensor:
+        return group.unit.storage.empty(layout.local_shape, full.dtype).copy_(layout.shard_of(_from_rank_0(mesh, full)))
+
+    shard = torch.empty(layout.local_shape, dtype=old.dtype, device="meta") if meta else own_shard(local(old))
+    tensor = as_parameter(shard, spec, old)
+    if old.grad is not None and not meta:
+        tensor.grad = _torch.make_dtensor(own_shard(extension.plain_gradient(old.grad)), spec)
+    move_hooks(old, tensor)
+    ShardedParam(group, name, tensor, entry.exempt, extension).replaces(old)
+    if old.requires_grad:
+        old.register_hook(lambda _: _refuse_stale(name))
+    for module, key in entry.homes:
+        dict.__setitem__(module._parameters, key, tensor)
+
+
+def _refuse_stale(name: str) -> NoReturn:
+    raise ShardingError(
+        f"The loss depends on {name} as it was before sharding, a tensor that is no longer trained. Something kept "
+        "it, in a list or a closure. Read it from its module each time."
+    )
+
+
+def _from_rank_0(mesh: MeshInfo, tensor: Tensor) -> Tensor:
+    """Rank 0's values, contiguous, on this rank's device. `tensor` itself is left as it is."""
+    ranks = mesh.rank_group
+    if ranks.rank == 0 or (ranks.backend == "fake" and not tensor.is_meta):
+        full = tensor.detach().to(mesh.device).resolve_conj().contiguous()
+    else:
+        full = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device)
+    if ranks.size > 1 and full.numel():
+        with ranks.watchdog.waiting("shard"):
+            dist.broadcast(full.view(-1).view(torch.uint8), ranks.ranks[0], group=ranks.group)
+    return full
+
+
+def _move_the_rest(mesh: MeshInfo, survey: Survey, fresh: set[nn.Module], settings: Settings, blank: set[str]) -> None:
+    """Buffers get rank 0's values. Ignored parameters only move."""
+    skipped = {id(buffer) for name, buffer in survey.model.named_buffers() if name in blank}
+    done: dict[Tensor, Tensor] = {}
+    for module in (module for module in survey.names if module in fresh):
+        for key, buffer in module._buffers.items():
+            if buffer is None or buffer in survey.untouched:
+                continue
+            if isinstance(buffer, DTensor):  # tensor parallelism has put it on its device
+                if buffer not in survey.ignored and id(buffer) not in skipped:
+                    local(buffer).copy_(_from_rank_0(mesh, local(buffer)))
+                continue
+            if buffer not in done:
+                own = buffer in survey.ignored or buffer.layout is not torch.strided
+                if id(buffer) in skipped or (own and buffer.is_meta):
+                    own, value = True, buffer.to("meta")
+                else:
+                    value = buffer.to(mesh.device) if own else _from_rank_0(mesh, buffer)
+                if settings.precision.buffers and buffer.is_floating_point() and module not in survey.exempt:
+                    value = value.to(settings.precision.buffers)
+                stays = value.device == buffer.device and value.dtype == buffer.dtype
+                if stays and not own and not torch.equal(buffer, value):
+                    buffer.data = value  # the same object, for whoever else holds it
+                done[buffer] = buffer if stays else value
+            module._buffers[key] = done[buffer]
+    for param in survey.ignored - survey.untouched:
+        if isinstance(param, nn.Parameter) and not param.is_meta and param.device != mesh.device:
+            param.data = param.data.to(mesh.device)
+            param.grad = None if param.grad is None else param.grad.to(mesh.device)

@@ -1,0 +1,144 @@
+"""Let code that expects whole tensors write into shards, with only a few tensors whole at a time.
+
+Initialisation may touch any tensor at any moment: a parent rescales its children's weights, a root loops over all of
+them. So each tensor gets a stand-in, which is made whole when an operation needs it, and goes back into its shards
+when others need the room. Every rank runs the same operations on the same random numbers, and keeps its own rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.device import CPU
+from shardwise.engine.layout.placements import full_bytes, held, local, placed_like
+
+aten = torch.ops.aten
+
+RESIDENT_BYTES = 64 << 20  # beyond this, only what the running operation needs is whole
+
+_OVERWRITING = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_)
+
+
+@dataclass(eq=False)
+class Page:
+    tensor: Tensor
+    writable: bool  # writes to the others are dropped
+    stored: bool  # `tensor` holds something
+    complete: bool = False  # every element has a value
+    whole: Tensor | None = None
+    dirty: bool = False
+
+
+class Pager:
+    def __init__(self) -> None:
+        self._resident: list[Page] = []  # least recently used first
+
+    def stand_in(self, page: Page) -> Tensor:
+        tensor = page.tensor
+        stand_in = _StandIn.of(self, page, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        return nn.Parameter(stand_in, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stand_in
+
+    def bring(self, pages: list[Page], overwritten: Page | None) -> None:
+        others = [page for page in self._resident if page not in pages]
+        total = sum(full_bytes(page.tensor) for page in (*others, *pages))
+        while others and total > RESIDENT_BYTES:
+            total -= full_bytes(others[0].tensor)
+            _put_back(others.pop(0))
+        self._resident = others + pages
+        for page in pages:
+            if page.whole is None:
+                page.whole = _fetch(page, page is overwritten)
+
+    def flush(self) -> None:
+        while self._resident:
+            _put_back(self._resident.pop())
+
+
+def _fetch(page: Page, overwritten: bool) -> Tensor:
+    tensor = page.tensor
+    if overwritten:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+    if not page.stored:
+        return _unset(tensor)
+    whole = local(tensor)
+    if isinstance(tensor, DTensor):
+        whole = placed_like(tensor, whole.to(tensor.device_mesh.device_type)).full_tensor()
+    return whole.to(CPU, copy=True, memory_format=torch.contiguous_format)
+
+
+def _unset(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """NaN, so that whatever is left of it, or is computed from it, shows."""
+    dtype = dtype or like.dtype
+    return torch.full(
+        like.shape, torch.nan if dtype.is_floating_point or dtype.is_complex else 0, dtype=dtype, device=CPU
+    )
+
+
+def _put_back(page: Page) -> None:
+    whole, page.whole = page.whole, None
+    if page.dirty and whole is not None:
+        for box, view in held(page.tensor).items():
+            view.copy_(box.of(whole))
+        page.complete = not any(part.isnan().any() for part in whole.view(-1).split(1 << 24))
+        page.stored, page.dirty = True, False
+
+
+class _StandIn(Tensor):
+    """A page, or a view of one. It holds no memory between operations."""
+
+    _pager: Pager
+    _page: Page
+    _geometry: Tensor  # on the meta device
+
+    @staticmethod
+    def of(pager: Pager, page: Page, geometry: Tensor) -> _StandIn:
+        strides, offset = geometry.stride(), int(geometry.storage_offset())
+        stand_in = _torch.hollow(_StandIn, geometry.shape, geometry.dtype, CPU, strides, offset)
+        assert isinstance(stand_in, _StandIn)
+        stand_in._pager, stand_in._page, stand_in._geometry = pager, page, geometry
+        return stand_in
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach().clone())
+
+    def _real(self) -> Tensor:
+        whole, like = self._page.whole, self._geometry
+        assert whole is not None
+        blank = torch.empty(0, dtype=like.dtype, device=CPU)
+        return blank.set_(whole.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        used = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, _StandIn)]
+        first = used[0]
+        if func.is_view:
+            views = func(first._geometry, *args[1:], **kwargs)
+            return _torch.tree_map_only(Tensor, lambda view: _StandIn.of(first._pager, first._page, view), views)
+        if func is aten.empty_like.default:  # `to_empty` gives no value either
+            return _unset(first, kwargs.get("dtype"))
+        written = _torch.written_by(func, args, kwargs)
+        pages = [tensor._page for tensor in written if isinstance(tensor, _StandIn) and tensor._page.writable]
+        if len(written) == 1 and isinstance(written[0], _StandIn) and not pages:
+            return written[0]
+        covers = func.overloadpacket in _OVERWRITING and len(used) == 1 and first.numel() == first._page.tensor.numel()
+        first._pager.bring(list({tensor._page: None for tensor in used}), first._page if covers and pages else None)
+        for page in pages:
+            page.dirty = True
+        args, kwargs = _torch.tree_map_only(_StandIn, _StandIn._real, (args, kwargs))
+        result = func(*args, **kwargs)
+        return written[0] if len(written) == 1 and isinstance(result, Tensor) else result

@@ -1,0 +1,107 @@
+"""Finding this rank's device, its process group and its mesh."""
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.rendezvous import rendezvous
+
+from shardwise import _torch, device
+from shardwise.engine.params import MeshInfo, MeshSpec, Settings
+from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.errors import ShardingError
+from shardwise.transport.links import host_identity
+from shardwise.transport.rank_group import is_crashing
+from shardwise.transport.roll_call import roll_call
+
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # from srun and mpirun
+
+
+def connect(
+    model: nn.Module, mesh: DeviceMesh | None, where: torch.device | str | int | None, settings: Settings
+) -> Coordinator:
+    """The coordinator of the mesh, or else of all ranks. Starts the process group if there is none."""
+    if mesh is None:
+        chosen = device.claim(torch.device(where) if where is not None else natural_device(model))
+        if not dist.is_initialized():
+            _start_process_group(chosen, settings)
+        return runtime.coordinators.of_ranks(range(dist.get_world_size()), chosen, settings.warn_after)
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim > 2:
+        raise ValueError("mesh must be a DeviceMesh with one dimension (shard) or two (replicate, shard).")
+    if mesh.get_coordinate() is None:
+        raise ShardingError(f"Rank {dist.get_rank()} is not in the mesh. Only its ranks may shard with it.")
+    chosen = torch.device(mesh.device_type if where is None else where)
+    if chosen.type != mesh.device_type:
+        raise ValueError(f"device={where!r} does not fit a mesh of {mesh.device_type} devices. Pass one of them.")
+    return runtime.coordinators.of_ranks(mesh.mesh.flatten().tolist(), chosen, settings.warn_after)
+
+
+def natural_device(model: nn.Module) -> torch.device:
+    for param in model.parameters():
+        if param.device.type not in ("cpu", "meta"):
+            # A bare `.cuda()` puts every rank's model on device 0, so that index is no choice of the user's.
+            return param.device if param.device.index else torch.device(param.device.type)
+    kind = device.accelerator_type()
+    if kind is None:
+        return device.CPU
+    world = dist.group.WORLD
+    on_cpu = world is not None and _torch.backend_for(world, torch.device(kind)) in (None, "gloo")
+    return device.CPU if on_cpu else torch.device(kind)
+
+
+def _start_process_group(where: torch.device, settings: Settings) -> None:
+    backend = dist.Backend.default_device_backend_map.get(where.type, "gloo")
+    bound = None if backend == "gloo" else where  # or NCCL guesses the device
+    if settings.offload and backend != "gloo":  # stock clipping then communicates on the host
+        backend = f"cpu:gloo,{where.type}:{backend}"
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, size = next(rendezvous("env://"))
+        store = roll_call(store, rank, range(size), store.timeout.total_seconds(), settings.warn_after)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    elif int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ShardingError("WORLD_SIZE is set but RANK is not. Start the ranks with torchrun.")
+    elif "WORLD_SIZE" not in os.environ and (name := next(filter(_counts_several, _TASK_COUNTS), None)):
+        raise ShardingError(
+            f"{name} says that this process is one of several, but RANK is not set, so each would train alone. Start "
+            "the ranks with torchrun, or set WORLD_SIZE=1 if they are meant to."
+        )
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)  # type: ignore[attr-defined]
+    atexit.register(_stop_process_group, dist.group.WORLD)
+
+
+def _counts_several(name: str) -> bool:
+    count = os.environ.get(name, "")
+    return count.isdecimal() and int(count) > 1
+
+
+def _stop_process_group(world: object) -> None:
+    runtime.coordinators.close()
+    if dist.group.WORLD is world:  # under NCCL, destroying waits for the other ranks, which may be waiting for this one
+        (_torch.abort_world if is_crashing() else dist.destroy_process_group)()
+
+
+def mesh_for(coordinator: Coordinator, spec: MeshSpec) -> MeshInfo:
+    """A collective call. Models that are sharded alike share one `MeshInfo`, and so its streams and its memory."""
+    if spec not in coordinator.meshes:
+        mesh = _by_host(coordinator) if spec.hybrid else spec.device_mesh
+        mesh = mesh or init_device_mesh(coordinator.device.type, (coordinator.size,))
+        coordinator.meshes[spec] = MeshInfo(coordinator.rank_group, mesh, spec, runtime.spans)
+    return coordinator.meshes[spec]
+
+
+def _by_host(coordinator: Coordinator) -> DeviceMesh:
+    hosts = coordinator.share(host_identity())
+    each = hosts.count(hosts[0])
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(each)]:
+        raise ShardingError(
+            "strategy='hybrid' shards within each host, and needs the same number of ranks on each, numbered host by "
+            "host. Pass a mesh of the shape (replicas, shards)."
+        )
+    return init_device_mesh(
+        coordinator.device.type, (coordinator.size // each, each), mesh_dim_names=("replicate", "shard")
+    )

@@ -1,0 +1,164 @@
+"""Looking a model over before it is changed: what goes in which unit, and whether the ranks have the same model."""
+
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.engine.module.module_state import module_state
+from shardwise.engine.params import Precision, successor
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.setup.choose import bucket
+from shardwise.errors import RankError, ShardingError
+
+
+def refuse_subclasses(model: nn.Module, ignored: Collection[Tensor]) -> None:
+    """The engine moves a weight's memory as it is, so it would drop what a subclass keeps beside it, such as scales."""
+    for name, param in model.named_parameters():
+        inner = _torch.local_of(param) if isinstance(param, DTensor) else param
+        if _torch.has_own_operators(inner) and not isinstance(inner, _torch.FakeTensor) and param not in ignored:
+            raise ShardingError(
+                f"{name} is a {type(inner).__name__}, a tensor subclass that shardwise cannot gather. Shard the model "
+                "with plain weights, or ignore this one, which leaves all of it on every rank."
+            )
+
+
+@dataclass
+class Entry:
+    """A parameter to be sharded. It does not hold the tensor, whose memory is to go as soon as it is replaced."""
+
+    name: str
+    exempt: bool
+    homes: list[tuple[nn.Module, str]] = field(default_factory=list)
+    paths: list[tuple[nn.Module, ...]] = field(default_factory=list)  # the boundaries above each home
+
+    @property
+    def param(self) -> nn.Parameter:
+        module, key = self.homes[0]
+        return dict.__getitem__(module._parameters, key)  # type: ignore[return-value]
+
+    @property
+    def owner(self) -> nn.Module:
+        """A parameter that several units share belongs to the nearest one above them all."""
+        return next(module for module in reversed(self.paths[0]) if all(module in path for path in self.paths))
+
+
+class Survey:
+    """It only reads the model. `units` maps each module that is to be a unit to its parameters."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Collection[nn.Module],
+        ignored: set[Tensor],
+        precision: Precision,
+        bucketed: bool = False,
+    ) -> None:
+        self.model = model
+        self.names = {module: name for name, module in model.named_modules()}
+        self.exempt: dict[nn.Module, bool] = {}  # from mixed precision: whether it is the outermost such module
+        self.ignored = ignored
+        self.untouched: set[Tensor] = set()  # those of them that are not even moved or converted
+        self._boundaries = {model, *units}
+        self._precision = precision
+        self._entries: dict[int, Entry] = {}
+        self._walk(model, "", (), False)
+        self.units: dict[nn.Module, list[Entry]] = {}
+        for entry in self._entries.values():
+            self.units.setdefault(entry.owner, []).append(entry)
+        firsts = bucket(model, units) if bucketed else {}
+        buckets: dict[nn.Module, list[nn.Module]] = {}
+        for module in self.units:
+            buckets.setdefault(firsts.get(module, module), []).append(module)
+        self.buckets = list(buckets.values())  # the modules of `units`, grouped by the unit that they share
+
+    def unit_name(self, modules: Sequence[nn.Module]) -> str:
+        first, last = self.names[modules[0]], self.names[modules[-1]]
+        if len(modules) > 1:
+            return f"{first}-{last.rpartition('.')[2]}"
+        return first or f"{type(self.model).__name__} (root)"
+
+    def _walk(self, module: nn.Module, prefix: str, path: tuple[nn.Module, ...], exempt: bool) -> None:
+        state = module_state(module)
+        if module in self._boundaries or (state and state.is_boundary):
+            path += (module,)
+        if exempt or (self._precision.compute and self._precision.exempts(module)):
+            self.exempt[module], exempt = not exempt, True
+        for key, param in dict.items(module._parameters):
+            if param is not None and not (
+                param in self.ignored or successor(param) or (state and key in state.ignored)
+            ):
+                entry = self._entries.setdefault(id(param), Entry(prefix + key, exempt))
+                entry.homes.append((module, key))
+                entry.paths.append(path)
+        for key, child in module._modules.items():
+            if child is not None:
+                self._walk(child, f"{prefix}{key}.", path, exempt)
+
+    def check(self) -> None:
+        """Refuse what cannot be sharded, while the model is still as the user made it."""
+        for module, name in self.names.items():
+            if isinstance(module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel):
+                raise ShardingError(f"{name or 'The model'} is a {type(module).__name__}. Shard the plain module.")
+            if (
+                isinstance(module, nn.Embedding | nn.EmbeddingBag)
+                and module.max_norm
+                and id(module.weight) in self._entries
+            ):
+                raise ShardingError(
+                    f"{name or 'The model'} has max_norm, so its forward changes its weight in place, and each rank "
+                    "would change other rows of a copy. Drop max_norm and renormalise after each optimizer step."
+                )
+        memory: dict[tuple[torch.device, int], str] = {}
+        for entry in self._entries.values():
+            param = entry.param
+            if nn.parameter.is_lazy(param):
+                raise ShardingError(f"{entry.name} is lazy and has no shape yet. Run one forward before sharding.")
+            if param.layout is not torch.strided or param.is_quantized:
+                raise ShardingError(f"{entry.name} is not a dense tensor and has no rows. Leave it out with ignore=.")
+            if type(param) is nn.Parameter and param.numel() and not param.is_meta:
+                other = memory.setdefault((param.device, param.data_ptr()), entry.name)
+                if other != entry.name:
+                    raise ShardingError(
+                        f"{other} and {entry.name} are two parameters on the same memory, and would come apart. Tie "
+                        "them as one (`b.weight = a.weight`), or give one of them a copy."
+                    )
+
+    def facts(self) -> Iterator[str]:
+        """What must be the same on all ranks, in words that an error can quote."""
+        units = {module: self.unit_name(modules) for modules in self.buckets for module in modules}
+        for entry in self._entries.values():
+            param = entry.param
+            notes = [f"in unit {'(root)' if entry.owner is self.model else units[entry.owner]}"]
+            notes += ["frozen"] * (not param.requires_grad) + ["exempt from mixed precision"] * entry.exempt
+            notes += [f"used in {len(entry.homes)} places"] * (len(entry.homes) > 1)
+            notes += [f"placed as {param.placements}"] if isinstance(param, DTensor) else []
+            notes += ["with a gradient"] * (param.grad is not None)
+            yield f"parameter {entry.name} ({_shape(param)}, {param.dtype}, {', '.join(notes)})"
+        for name, buffer in self.model.named_buffers():
+            yield f"buffer {name} ({_shape(buffer)}, {buffer.dtype})"
+
+
+def _shape(tensor: Tensor) -> object:
+    return "lazy" if nn.parameter.is_lazy(tensor) else list(tensor.shape)
+
+
+def agree(coordinator: Coordinator, facts: list[str]) -> None:
+    """Raise on every rank, naming the first fact that is not the same on all."""
+    digests = coordinator.share(hashlib.sha256("\n".join(facts).encode()).digest())
+    speakers: dict[bytes, int] = {}
+    for rank, digest in enumerate(digests):
+        speakers.setdefault(digest, rank)
+    if len(speakers) == 1:
+        return
+    ranks = list(speakers.values())[:2]
+    lists = coordinator.share(facts if coordinator.rank in ranks else None)
+    pairs = itertools.zip_longest(*(lists[rank] for rank in ranks), fillvalue="nothing more")
+    first = next(pair for pair in pairs if pair[0] != pair[1])
+    found = "; ".join(f"rank {coordinator.ranks[rank]} has {fact}" for rank, fact in zip(ranks, first, strict=True))
+    raise RankError(f"The ranks differ in their models or options: {found}. Build and shard the same model on all.")

@@ -1,0 +1,117 @@
+"""Checking a model that tensor parallelism has already split, and placing its parameters on both meshes."""
+
+import math
+import zlib
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from shardwise import _torch
+from shardwise.engine.layout.layout import Layout
+from shardwise.engine.layout.placements import local, shard_index
+from shardwise.engine.params import MeshInfo, TensorParallel, sharded_param
+from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.errors import RankError, ShardingError
+
+
+def spec_at_rest(param: Tensor, mesh: MeshInfo, layout: Layout, across: DeviceMesh | None) -> _torch.DTensorSpec:
+    """`across` is the model's tensor-parallel mesh, over which its plain parameters are replicated.
+
+    Saying so puts all parameters on one mesh, which torch's clipping and fused optimizers need.
+    """
+    ours = mesh.placements(layout)
+    theirs: tuple[Placement, ...]
+    if isinstance(param, DTensor):
+        across, theirs = param.device_mesh, param.placements
+    elif across is not None:
+        theirs = (Replicate(),) * across.ndim
+    else:
+        return _torch.dtensor_spec(mesh.device_mesh, ours, param.shape, param.dtype)
+    cuts = math.prod(size for size, placement in zip(across.shape, theirs, strict=True) if placement.is_shard(0))
+    if cuts > 1 and ours[-1].is_shard():  # the rows were cut first by the later dimension of the mesh
+        ours = (*ours[:-1], _torch.strided_rows(cuts))
+    return _torch.dtensor_spec(_torch.joined_mesh(mesh.device_mesh, across), ours + theirs, param.shape, param.dtype)
+
+
+def prepare(mesh: MeshInfo, params: dict[str, Tensor], model: torch.nn.Module) -> DeviceMesh | None:
+    """Check the parameters to be sharded, and give the model's tensor-parallel mesh, if it has one.
+
+    It is then a collective call of the ranks of both meshes.
+    """
+    split = {name: param for name, param in params.items() if isinstance(param, DTensor)}
+    for name, param in split.items():
+        _check_mesh(name, param.device_mesh, mesh.device_mesh)
+    earlier = [p for p in map(sharded_param, model.parameters()) if p and p.unit.mesh.device_mesh == mesh.device_mesh]
+    extensions = [p.extension for p in earlier if isinstance(p.extension, TensorParallel)]
+    meshes = [extension.mesh for extension in extensions if not extension.reduced_axes]
+    meshes += [param.device_mesh for param in split.values()]
+    if not meshes:
+        return None
+    across = max(meshes, key=DeviceMesh.size)
+    # Made now, when all ranks are sure to come, so that it can later tell which of them did not.
+    everyone = runtime.coordinators.of_mesh(_torch.joined_mesh(mesh.device_mesh, across))
+    with everyone.together("shard a tensor-parallel model"):
+        for name, param in split.items():
+            _check_local_part(name, param)
+        plain = {name: param for name, param in params.items() if name not in split}
+        _check_replicas(everyone, plain if mesh.rank_group.rank == 0 and mesh.rank_group.backend != "fake" else None)
+    return across
+
+
+def share_compiled_flag(model: torch.nn.Module) -> None:
+    """After sharding: see `TensorParallel.compiled`."""
+    params = filter(None, map(sharded_param, model.parameters()))
+    extensions = [param.extension for param in params if isinstance(param.extension, TensorParallel)]
+    for extension in extensions:
+        extension.compiled = extensions[0].compiled
+
+
+def _check_mesh(name: str, theirs: DeviceMesh, mesh: DeviceMesh) -> None:
+    if not _torch.can_join(mesh, theirs):
+        raise ShardingError(
+            f"{name} is a DTensor on {theirs}, and cannot also be sharded over {mesh}. For tensor parallelism, "
+            "make one mesh with named dimensions, split the model over mesh['tp'], and pass mesh=mesh['dp']. "
+            "Otherwise leave the parameter out with ignore=."
+        )
+
+
+def _check_local_part(name: str, param: DTensor) -> None:
+    if not all(type(placement) in (Shard, Replicate) for placement in param.placements):
+        raise ShardingError(f"{name} is placed as {param.placements}. Redistribute it to Shard and Replicate only.")
+    shape = tuple(span.stop - span.start for span in shard_index(param))
+    if local(param).shape != shape:
+        raise ShardingError(
+            f"{name}, of shape {list(param.shape)} and placed as {param.placements}, should have a piece of shape "
+            f"{list(shape)} here, and has {list(local(param).shape)}. Split it as torch.chunk does."
+        )
+    last = shard_index(param, [size - 1 for size in param.device_mesh.shape])
+    if param.numel() and any(span.stop <= span.start for span in last[1:]):
+        raise ShardingError(
+            f"{name}, of shape {list(param.shape)}, is too narrow to give each tensor-parallel rank a column. "
+            "Do not split it."
+        )
+
+
+def _check_replicas(everyone: Coordinator, plain: dict[str, Tensor] | None) -> None:
+    """Values come from the first data-parallel rank, of which each tensor-parallel rank has its own."""
+    sums = None if plain is None else {name: _checksum(param) for name, param in plain.items()}
+    told = [(rank, theirs) for rank, theirs in zip(everyone.ranks, everyone.share(sums), strict=True) if theirs]
+    for rank, theirs in told[1:]:
+        first, ours = told[0]
+        if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            raise RankError(
+                f"{name} is not split by tensor parallelism, but differs between its ranks {first} and {rank}. Build "
+                "the model under one seed on all ranks, or on the meta device. If you split it by hand, make it a "
+                "DTensor."
+            )
+
+
+def _checksum(param: Tensor) -> int:
+    if param.is_meta or not param.numel():
+        return 0
+    data = param.detach().resolve_conj().cpu().contiguous().view(-1).view(torch.uint8)
+    return zlib.crc32(cast(Any, data.numpy()))

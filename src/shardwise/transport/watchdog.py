@@ -1,0 +1,258 @@
+"""A thread on each rank that notices dead ranks and long waits, and tells all the others."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import selectors
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+from shardwise.device import StallDetector
+from shardwise.errors import RankError
+from shardwise.transport.links import Link, Tree
+
+log = logging.getLogger("shardwise")
+
+TICK = 0.25  # seconds between looks at the clock
+GRACE = 3.0  # seconds for a last message to arrive, or for the news that explains a broken connection
+
+# Ranks are sets of bits. A broken connection is better news than a goodbye, which is often its consequence.
+Waiters = dict[str, int]  # what they wait in: ranks
+_LEFT, _FAULT = 1, 2
+
+
+def resolve_warn_after(seconds: float | None = None) -> float:
+    """After how long a waiting rank logs whom it waits for."""
+    given = os.environ.get("SHARDWISE_WARN_AFTER", "60") if seconds is None else seconds
+    with contextlib.suppress(TypeError, ValueError):
+        if float(given) > 0:
+            return float(given)
+    raise ValueError(f"warn_after (or SHARDWISE_WARN_AFTER) is {given!r}. Give a number of seconds above 0.")
+
+
+def name_ranks(members: int, ranks: Sequence[int], most: int = 8) -> str:
+    """`rank 2`, or `ranks 0, 1 and 3`, for a set of bits that index `ranks`."""
+    names = [str(rank) for index, rank in enumerate(ranks) if members >> index & 1]
+    if len(names) == 1:
+        return f"rank {names[0]}"
+    if len(names) > most:
+        return f"ranks {', '.join(names[:most])} and {len(names) - most} more"
+    return f"ranks {', '.join(names[:-1])} and {names[-1]}"
+
+
+class Watchdog:
+    """It sends nothing while the ranks are alive and nobody has waited long.
+
+    Only the kernel's word counts as death, never silence, so a rank that is slow, stopped or holding the GIL is
+    not taken for dead.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        rank: int,
+        ranks: Sequence[int],
+        timeout: float,
+        abort: Callable[[], None],
+        stall: StallDetector | None,
+        warn_after: float,
+    ) -> None:
+        self._stall, self.warn_after = stall, warn_after  # the model that ran last sets `warn_after`
+        self._timeout = timeout
+        self._rank, self._ranks = rank, ranks
+        self._links = tree.links
+        self._abort = abort
+        self._verdict: tuple[int, str] | None = None  # why the job cannot go on
+        self._decided = threading.Event()
+        self._decided_at = 0.0
+        self.aborted = self._closed = False
+        self._raised = False  # the verdict has stopped some work on this rank
+        self._waiting: tuple[str, float] | None = None
+        self._next_warning = (0.0, 0.0)  # for the wait that began at [0]
+        self._heard: dict[Link, Waiters] = {link: {} for link in self._links}
+        self._told: dict[Link, Waiters] = {link: {} for link in self._links}
+        self._sending = threading.RLock()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="shardwise-watch", daemon=True)
+        if self._links:
+            self._thread.start()
+            if stall:  # on a thread of its own, since a call to a stuck device can block
+                threading.Thread(target=stall.run, args=[lambda: self._closed], daemon=True).start()
+
+    def check(self) -> None:
+        """Before work that needs the other ranks."""
+        if self._verdict:
+            raise self._error(self._verdict[1])
+
+    @property
+    def failed(self) -> bool:
+        """A rank that has finished spoils nothing, unless it was still needed."""
+        return self._verdict is not None and (self._verdict[0] == _FAULT or self.aborted or self._raised)
+
+    def check_results(self) -> None:
+        """Before using what has arrived."""
+        if self.failed:
+            self.check()
+
+    def _error(self, reason: str) -> RankError:
+        self._raised = True
+        return RankError(reason)
+
+    def waiting(self, what: str = "") -> _Waiting:
+        """Put this around whatever blocks on other ranks, so that its failure is explained. With words, it is timed."""
+        return _Waiting(self, what)
+
+    def fail(self, reason: str) -> None:
+        """End the job's communication, with this reason on every rank."""
+        self._decide(_FAULT, reason)
+
+    def close(self, fault: bool = False) -> None:
+        """Say goodbye. With `fault`, the others abort their collectives even if they do not seem to be waiting."""
+        if os.getpid() != self._pid or self._closed:
+            return
+        self._closed = True
+        self._decide(
+            _FAULT if fault and not self._verdict else _LEFT,
+            f"The job cannot go on: rank {self._ranks[self._rank]} has exited, and this rank still needs it. "
+            "Its log says why if it failed. If it only ran out of data, give every rank the same number of steps.",
+        )
+        for link in self._links:
+            link.close()
+        if self._thread.is_alive():
+            self._thread.join(2 * TICK)
+        if fault and not self.aborted:  # or destroying the process groups would wait for collectives that cannot end
+            self.aborted = True
+            self._abort()
+
+    def _run(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            for link in self._links:
+                selector.register(link.socket, selectors.EVENT_READ, link)
+            while not self._closed:
+                for key, _ in selector.select(TICK):
+                    if not self._hear(key.data):
+                        selector.unregister(key.fileobj)
+                if not self._closed:
+                    self._look_at_clock()
+
+    def _hear(self, link: Link) -> bool:
+        try:
+            message = link.receive()
+        except OSError:
+            if self._verdict is None:
+                self.fail(
+                    f"The job cannot go on: rank {self._ranks[link.rank]} died, or its host cannot be reached. "
+                    "Look at its log, and at its host's for a kill by the kernel (out of memory)."
+                )
+            return False
+        if isinstance(message, dict):
+            self._heard[link] = message
+        else:
+            self._decide(*message)
+        return True
+
+    def _decide(self, weight: int, reason: str) -> None:
+        with self._sending:
+            if self._verdict and self._verdict[0] >= weight:
+                return
+            for link in self._links:  # before anything here can raise, and make this rank look like the cause
+                self._send(link, (weight, reason))
+            self._decided_at = time.monotonic()
+            self._verdict = (weight, reason)
+            self._decided.set()
+
+    def _send(self, link: Link, message: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            link.send(message)
+
+    def _look_at_clock(self) -> None:
+        now, waiting = time.monotonic(), self._waiting
+        stalled = self._stall.since if self._stall else None
+        if self._verdict:
+            # After a fault, abort even if nothing of ours waits: a GPU rank blocks elsewhere, in `loss.item()`.
+            due = self._verdict[0] == _FAULT or (waiting and now - max(waiting[1], self._decided_at) > GRACE)
+            # A busy device may not need the rank that has left, so it gets longer.
+            due = due or (stalled is not None and now - max(stalled, self._decided_at) > self.warn_after)
+            if due and not self.aborted:
+                self.aborted = True
+                if self._stall:  # a collective of the user's now ends with no word of the cause
+                    log.error("rank %d aborts its collectives. %s", self._ranks[self._rank], self._verdict[1])
+                self._abort()
+            return
+        what, since = waiting or ("", now)
+        timed = bool(what)  # the device may be in a collective of the user's, which has a timeout of its own
+        if stalled and not timed:
+            what, since = "a wait for its device", stalled
+        long = bool(what) and now - since > min(self.warn_after, self._timeout, 20) / 4
+        own = {what: 1 << self._rank} if long else {}
+        for link in self._links:
+            news = self._waiters(own, but=link)
+            if news != self._told[link]:
+                self._told[link] = news
+                self._send(link, news)
+        if not long:
+            return
+        if self._next_warning[0] != since:
+            self._next_warning = (since, self.warn_after)
+        if timed and now - since > self._timeout:
+            self.fail(f"Timed out after {self._timeout:.0f} s, the process group's timeout, {self._facts(own)}")
+        elif now - since > self._next_warning[1]:
+            self._next_warning = (since, 2 * self._next_warning[1])
+            log.warning(
+                "rank %d has been %.0f s in %s, %s", self._ranks[self._rank], now - since, what, self._facts(own)
+            )
+
+    def _waiters(self, own: Waiters, but: Link | None = None) -> Waiters:
+        waiters = dict(own)
+        for link, heard in self._heard.items():
+            if link is not but:
+                for what, members in heard.items():
+                    waiters[what] = waiters.get(what, 0) | members
+        return waiters
+
+    def _facts(self, own: Waiters) -> str:
+        waiters = self._waiters(own)
+        missing = (1 << len(self._ranks)) - 1
+        for members in waiters.values():
+            missing &= ~members
+        where = "; ".join(f"{name_ranks(members, self._ranks)}: {what}" for what, members in list(waiters.items())[:8])
+        if not missing:
+            return f"waiting for the network or a device, since every rank is waiting ({where})."
+        return (
+            f"waiting for {name_ranks(missing, self._ranks)}, which may be slow, or blocked in a collective that is "
+            f"not shardwise's. Waiting are {where}."
+        )
+
+
+class _Waiting:
+    __slots__ = ("_outer", "_watch", "_what")
+
+    def __init__(self, watch: Watchdog, what: str) -> None:
+        self._watch, self._what = watch, what
+
+    def __enter__(self) -> None:
+        self._outer = self._watch._waiting
+        self._watch._waiting = (self._what, time.monotonic())
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        watch = self._watch
+        watch._waiting = self._outer
+        if error is None or isinstance(error, RankError):
+            return
+        if _may_be_a_lost_peer(error):
+            watch._decided.wait(GRACE)
+        if watch._verdict and isinstance(error, Exception):
+            raise watch._error(watch._verdict[1]) from error
+
+
+def _may_be_a_lost_peer(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, RuntimeError) and any(
+        word in str(error).lower() for word in ("gloo", "nccl", "connection")
+    )
