@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in a virtual environment of its own, unless SYSTEM=1.
 #
 #   make train                   train the built-in model; ARGS="--steps 100" passes flags on
-#   make test                    run the tests; ARGS="tests/test_train.py -x" passes arguments on
+#   make test                    run the tests; ARGS="tests/cli/test_train.py -x" passes arguments on
 #   make test TORCH=2.11.0       the same on another release of torch, or on TORCH=newest
 #   make bench                   time shardwise beside its peers; ARGS="llama --rounds 5" passes flags on
 #   make test-gpu                parity, races and faults on NCCL; DEVICE=cpu tries the same code with no GPU

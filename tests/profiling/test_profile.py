@@ -257,7 +257,7 @@ def documented(rank, world, folder, code):
 
 
 def test_the_code_in_the_manual_runs(tmp_path):
-    manual = (Path(__file__).parents[1] / "docs" / "profiling.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "profiling.md").read_text("utf-8")
     assert run(documented, tmp_path, "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))) == [2, 2]
     assert Page(tmp_path / "shardwise-profile.html").data["steps"] == 2
     assert "shardwise: reduce blocks.0" in (tmp_path / "trace-1.json").read_text()

@@ -18,7 +18,7 @@ from checkpoint_support import assert_same, files_of, flip, whole
 from harness import run
 from shardwise.cli import main
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 
 
 def build():

@@ -14,7 +14,7 @@ import shardwise
 from harness import run
 from parity import TRANSPORTS
 
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import scale
 

@@ -274,7 +274,7 @@ def test_a_mistake_is_refused_with_its_cause(options, error, message):
         shardwise.plan(**{"model": nn.Linear(2, 2), "ranks": 2} | options)
 
 
-MANUAL = Path(__file__).parents[1] / "docs" / "planning.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "planning.md"
 
 
 def blocks_of(language):
