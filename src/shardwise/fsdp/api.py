@@ -86,7 +86,7 @@ class CPUOffload:
 
 
 class StateDictType(Enum):
-    """What `state_dict()` gives: whole tensors, or DTensors. With no flat parameter, LOCAL is the same as SHARDED."""
+    """What `state_dict()` gives: full tensors, or DTensors. With no flat parameter, LOCAL is the same as SHARDED."""
 
     FULL_STATE_DICT = auto()
     LOCAL_STATE_DICT = auto()
@@ -233,7 +233,7 @@ def ours(value: Any, kind: type[Option], argument: str) -> Option:
                 return member
             names = [field.name for field in dataclasses.fields(twin) if hasattr(value, field.name)]
             for field in dataclasses.fields(theirs) if dataclasses.is_dataclass(theirs) else ():
-                if field.name not in names and getattr(value, field.name) != field.default:  # of a newer torch
+                if field.name not in names and getattr(value, field.name) != field.default:  # new in a later torch
                     raise ValueError(f"{argument} sets {field.name}, which shardwise does not have. Leave it out.")
             option: Option = twin(**{name: getattr(value, name) for name in names})
             return option

@@ -38,7 +38,7 @@ def shard_unit(
     prepare: Callable[[], None] = lambda: None,
     exempts: Callable[[nn.Parameter], bool] = lambda _: False,  # from mixed precision
 ) -> ModuleState:
-    """Make one unit of what earlier calls have left of `module`. Unlike `shardwise.shard`, this may be nothing."""
+    """Make one unit of `module`'s parameters that are not sharded yet. Unlike in `shard`, there may be none."""
     if transport not in ("auto", "c10d"):
         raise ValueError(f"transport={transport!r} is not known. Choose from 'auto', 'c10d'.")
     state = module_state(module)
@@ -66,7 +66,7 @@ def shard_unit(
         spec = MeshSpec(mesh, hybrid and mesh is None, split, transport == "auto")
         mesh_info = install(coordinator, survey, spec, settings, options)
     for inner in states_in(module.modules()):
-        inner.settings.divergent |= settings.divergent  # it concerns the whole program, so one call can say it for all
+        inner.settings.divergent |= settings.divergent  # the outer call sets it for all inner units
         if inner.settings is settings:
             inner.mesh = mesh_info
     state_at(module).moves_inputs = coordinator.device.type != "cpu"
@@ -80,7 +80,7 @@ def state_at(module: nn.Module) -> ModuleState:
 
 
 def own_modules(module: nn.Module, is_other: Callable[[nn.Module], bool]) -> list[nn.Module]:
-    """`module` and what is under it, breadth first, short of those that `is_other` picks."""
+    """`module` and what is under it, breadth first, without the subtrees that `is_other` picks."""
     found = {module: None}
     queue = [module]
     for parent in queue:

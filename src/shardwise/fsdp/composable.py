@@ -34,19 +34,19 @@ def fully_shard(
     divergent: bool = False,
     transport: TransportName = "auto",
 ) -> Any:
-    """Shard, in place and as one unit, the parameters of `module` that earlier calls have left. Returns `module`.
+    """Shard, in place and as one unit, the parameters of `module` that are not sharded yet. Returns `module`.
 
         for block in model.blocks:
             fully_shard(block)
         fully_shard(model)
 
-    Every rank gets rank 0's weights. The module becomes an `FSDPModule` as well as what it was.
+    Every rank gets rank 0's weights. The module keeps its class as a base, and also becomes an `FSDPModule`.
 
     Args:
         module: A module, or a list of them. Each one of a list is gathered by itself.
         mesh: The ranks to shard over; by default all. With two dimensions, the first replicates.
-        reshard_after_forward: False, or 1, keeps whole weights until backward. Any other value frees them, except
-            those that backward starts with, such as the root's.
+        reshard_after_forward: False, or 1, keeps weights unsharded until backward. Any other value reshards them,
+            except those that backward starts with, such as the root's.
         shard_placement_fn: Parameters are always sharded by rows over `mesh`. Another dimension gives the same
             result, and a warning. Another mesh is refused.
         mp_policy: The dtypes for mixed precision.
@@ -100,7 +100,7 @@ def fully_shard(
 
 def _prepare(module: nn.Module, spanning: Spanning | None, ignored: set[nn.Parameter]) -> None:
     for state in states_in(module.modules()):
-        state.ignored.clear()  # `ignored_params` holds for one call: the next takes what it does not ignore itself
+        state.ignored.clear()  # `ignored_params` holds for this call only, so a later call may shard them
     if spanning:
         spanning.narrow(module, ignored)
 

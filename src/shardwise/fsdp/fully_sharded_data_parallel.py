@@ -72,7 +72,7 @@ class _Arguments:
 
 
 class FullyShardedDataParallel(Transparent, OptimStateMethods):
-    """Shard `module` as one unit, less what is wrapped inside it already or by `auto_wrap_policy`.
+    """Shard `module` as one unit, except for inner modules that are wrapped already or by `auto_wrap_policy`.
 
         model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({Block}))
 
@@ -90,8 +90,8 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
             values. By default, `to_empty` and `reset_parameters` do.
         device_id: Where to compute. By default this rank's accelerator, if there is one.
         sync_module_states: Give every rank rank 0's buffers too.
-        forward_prefetch: Start the next unit's gather before this unit's forward. On a device with streams that is
-            always so, in place of the overlap that torch gets from the host running ahead.
+        forward_prefetch: Start the next unit's gather before this unit's forward. On a device with streams it is
+            always on. It replaces the overlap that torch gets from the host running ahead.
         limit_all_gathers: Nothing to do: gathers in flight are always bounded, without holding up the host.
         use_orig_params: Nothing to do: there is never a flat parameter.
         ignored_states: Modules or parameters, in place of `ignored_modules`.
@@ -236,7 +236,7 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         return [root for root in roots if root not in attached_later]
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """As for any module, but `fn` sees whole parameters, a unit at a time, and its changes are kept."""
+        """As for any module, but `fn` sees unsharded parameters, a unit at a time, and its changes are kept."""
         with self.summon_full_params(self, recurse=False):
             return super().apply(fn)
 
@@ -250,16 +250,16 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         offload_to_cpu: bool = False,
         with_grads: bool = False,
     ) -> Iterator[None]:
-        """Inside the block, `module`'s parameters are whole, in their stored dtype. Every rank must enter it.
+        """Inside the block, `module`'s parameters are unsharded, in their stored dtype. Every rank must enter it.
 
-        They are copies, cut off from the shards. To train through whole weights, use `shardwise.gathered`.
+        They are copies, detached from the shards. To train through unsharded weights, use `shardwise.gathered`.
 
         Args:
             recurse: Also those of the instances inside the outermost ones.
             writeback: Keep the values that they have on rank 0 at the end. Otherwise changes are dropped.
             rank0_only: The other ranks keep their shards. It needs `writeback=False`.
             offload_to_cpu: Put the copies on the host.
-            with_grads: Give them whole gradients, which `writeback` then keeps too.
+            with_grads: Give them unsharded gradients, which `writeback` then keeps too.
         """
         if writeback and rank0_only:
             raise NotImplementedError("rank0_only=True cannot write changes back. Pass writeback=False with it.")
@@ -277,7 +277,7 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
             for (param, whole), grad in zip(pairs, grads, strict=True):
                 if whole is not param and grad is not None:
                     whole.grad_dtype = grad.dtype
-                    # Under tensor parallelism it is whole only along the axes that this class shards over.
+                    # Under tensor parallelism it is gathered only along the axes that this class shards over.
                     whole.grad = placed_like(whole, grad[shard_index(whole)]) if isinstance(whole, DTensor) else grad
             yield
         for param, whole in pairs if writeback else ():
@@ -294,10 +294,10 @@ class FullyShardedDataParallel(Transparent, OptimStateMethods):
         return clip_grad_norm_(self.parameters(), max_norm, norm_type)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Reduce gradients with `hook(state, whole, shard)`, which is to fill `shard` with its part of the mean.
+        """Reduce gradients with `hook(state, full, shard)`, which is to fill `shard` with its part of the mean.
 
-        `whole` is flat: a unit's gradients of one dtype, with an equal part for each rank. Under NO_SHARD the call
-        is `hook(state, whole)`, and works in place. Under hybrid sharding the results are averaged over replicas.
+        `full` is flat: a unit's gradients of one dtype, with an equal part for each rank. Under NO_SHARD the call
+        is `hook(state, full)`, and works in place. Under hybrid sharding the results are averaged over replicas.
         """
         if not callable(hook):
             raise ValueError(f"The communication hook is {hook!r}. Pass a function.")

@@ -1,6 +1,6 @@
-"""The state dicts of `FullyShardedDataParallel`: hooks that hide the wrapper's level, and the choice of kind.
+"""The state dicts of `FullyShardedDataParallel`: hooks that keep the wrapper out of the keys, and `StateDictType`.
 
-Loading needs no kind: the engine's own hooks take whole tensors and shards alike.
+Loading ignores that type, since the engine's own hooks accept both unsharded tensors and shards.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class Transparent(nn.Module):
         state_dict_config: StateDictConfig | None = None,
         optim_state_dict_config: OptimStateDictConfig | None = None,
     ) -> StateDictSettings:
-        """Choose what `state_dict()` and `optim_state_dict` give under `module`. Returns the choice before."""
+        """Choose what `state_dict()` and `optim_state_dict` give under `module`. Returns the previous settings."""
         settings, before = _settings(state_dict_type, state_dict_config, optim_state_dict_config), settings_of(module)
         for wrapper in _wrappers(module):
             wrapper._state_dict_settings = settings
@@ -104,7 +104,7 @@ class Transparent(nn.Module):
 
     @staticmethod
     def get_state_dict_type(module: nn.Module) -> StateDictSettings:
-        """The choice that holds under `module`."""
+        """The state dict settings that apply under `module`."""
         return settings_of(module)
 
     @staticmethod
@@ -158,7 +158,7 @@ def settings_of(module: nn.Module) -> StateDictSettings:
 
 
 def _newest(mapping: dict[str, Any], prefix: str) -> list[str]:
-    """The keys that the module with this prefix has just added, without a look at all the earlier ones."""
+    """The keys that the module with this prefix has just added, found without scanning the earlier ones."""
     return list(itertools.takewhile(lambda key: f"{key}.".startswith(prefix), reversed(mapping)))[::-1]
 
 
@@ -170,7 +170,7 @@ def _after_save(wrapper: Transparent, state_dict: dict[str, Any], prefix: str, _
     for name, dtype in wrapper._stored_dtypes.items():
         if prefix + name in entries:
             entries[prefix + name] = entries[prefix + name].to(dtype)
-    if not (shards_wanted.get() or _torch.inside_checkpoint_helpers()):  # checkpoints see to their own options
+    if not (shards_wanted.get() or _torch.inside_checkpoint_helpers()):  # checkpoints apply their own options
         entries = _as_chosen(wrapper, entries)
     state_dict.update(entries)
 
@@ -183,7 +183,7 @@ def _as_chosen(wrapper: Transparent, entries: dict[str, Any]) -> dict[str, Any]:
         return entries | {key: on_host(value) for key, value in tensors.items() if config.offload_to_cpu}
     only = 0 if getattr(config, "rank0_only", False) else None
     entries |= full_tensors(tensors, "a full state dict", only=only, to_host=config.offload_to_cpu)
-    # With tensor parallelism, each of its ranks has a group with a rank 0.
+    # Under tensor parallelism there are several data-parallel groups, each with its own rank 0.
     is_first = wrapper._module_state.mesh.rank_group.rank == 0 and all(entries[key] is not None for key in tensors)
     return entries if only is None or is_first else {}
 

@@ -19,7 +19,7 @@ class UnshardHandle:
     _pending: Callable[[], object] | None = None
 
     def wait(self) -> None:
-        """Make the module's parameters whole now. A forward does not need this."""
+        """Make the module's parameters unsharded now. A forward does not need this."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending()
@@ -40,12 +40,12 @@ class FSDPModule:
         return [state_at(m).settings for m in (module.modules() if recurse else [module]) if isinstance(m, FSDPModule)]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        RUNTIME.reshard_manual()  # `to` and its kin must find the shards
+        RUNTIME.reshard_manual()  # `to` and similar methods must convert the shards
         RUNTIME.residency.end_retention()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Give the module whole weights, to read, in the compute dtype. Sharded modules inside it stay as they are.
+        """Unshard the module's weights, read-only and in the compute dtype. Sharded modules inside it stay sharded.
 
         They last until `reshard`, or the next forward, backward, optimizer step or state dict. After
         `set_reshard_after_forward(False)` they outlast forwards under `no_grad`, which then need no gather.
@@ -63,7 +63,7 @@ class FSDPModule:
         RUNTIME.reshard_manual([self])
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        """With False, backwards keep whole gradients on each rank. The next one with True reduces their sum."""
+        """With False, backwards accumulate unsharded gradients. The next one with True reduces their sum."""
         for settings in self._settings(recurse):
             settings.sync_gradients = settings.sync_replicas = bool(requires_gradient_sync)
 
@@ -73,7 +73,7 @@ class FSDPModule:
             settings.sync_replicas = bool(requires_all_reduce)
 
     def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
-        """Reduce what backwards without gradient sync have kept back, if sync is now on again."""
+        """Reduce what backwards without gradient sync have accumulated, if sync is now on again."""
         state = state_at(cast(nn.Module, self))
         token = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -81,16 +81,16 @@ class FSDPModule:
             RUNTIME.reach(state.mesh, state.settings)
 
         token.register_hook(reach)
-        token.backward()  # the end of any backward does that
+        token.backward()  # the end of any backward reduces the accumulated gradients
         return GradientReductionHandle() if async_op else None
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
-        """With False, keep whole weights from backward for the next forward. An optimizer step drops them."""
+        """With False, weights stay unsharded after backward, until an optimizer step reshards them."""
         for settings in self._settings(recurse):
             settings.reshard_after_backward = bool(reshard_after_backward)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        """With False, keep whole weights from forward to backward."""
+        """With False, weights stay unsharded from forward to backward."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward is {reshard_after_forward!r}. Give a bool.")
         for settings in self._settings(recurse):
@@ -153,7 +153,7 @@ class FSDPModule:
         """Nothing to do: `finalize_backward` may always be called."""
 
     def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
-        """Nothing to do: whole weights are always allocated on the current stream."""
+        """Nothing to do: unsharded weights are always allocated on the current stream."""
 
     def set_modules_to_backward_prefetch(self, modules: list[FSDPModule]) -> None:
         """Nothing to do: the unit that backward needs next is learned from earlier backwards, and prefetched."""
@@ -166,7 +166,7 @@ class FSDPModule:
         """Nothing to do: the engine picks an operation that the backend has, and the mean is the same."""
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
-        """Nothing to do: large gradients are reduced from where they lie, with no input buffer."""
+        """Nothing to do: large gradients are reduced straight from their own memory, with no input buffer."""
         if type(max_input_buffers) is not int:
             raise TypeError(f"max_input_buffers is {max_input_buffers!r}. Give an int.")
         if max_input_buffers < 1:
@@ -190,7 +190,7 @@ class FSDPModule:
             _refuse("set_custom_all_reduce", "To change the reduced gradients, use set_all_reduce_hook.")
 
     def set_reduce_scatter_input_fn(self, fn: Callable[..., Any] | None, /, *, recurse: bool = True) -> None:
-        """Refused, except with None: large gradients are reduced from where they lie."""
+        """Refused, except with None: large gradients are reduced straight from their own memory."""
         if fn is not None:
             _refuse("set_reduce_scatter_input_fn", "To change how gradients are summed, use set_custom_reduce_scatter.")
 

@@ -49,7 +49,7 @@ class OptimStateMethods:
         optim_state_dict: StateDict | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> StateDict:
-        """The optimizer's state by parameter name: whole or sharded, as the model's state dict type says."""
+        """The optimizer's state by parameter name: full or sharded, as the model's state dict type says."""
         settings = settings_of(model)
         config = settings.optim_state_dict_config
         saved = optim.state_dict() if optim_state_dict is None else optim_state_dict
@@ -85,7 +85,7 @@ class OptimStateMethods:
         rank0_only: bool = True,
         group: dist.ProcessGroup | None = None,
     ) -> StateDict:
-        """The whole state by parameter name, on the host. `optim` itself tells what `optim_input` was."""
+        """The full state by parameter name, on the host. `optim` itself tells what `optim_input` was."""
         return _whole(optim.state_dict(), model, optim, rank0_only, True, group)
 
     @staticmethod
@@ -102,7 +102,7 @@ class OptimStateMethods:
         optim_input: OptimInput = None,
         optim: Optimizer | None = None,
     ) -> StateDict:
-        """This rank's part of a whole state that every rank has, for `optim.load_state_dict`."""
+        """This rank's part of a full state that every rank has, for `optim.load_state_dict`."""
         return _loadable(full_optim_state_dict, model, _groups(model, optim, optim_input))
 
     @staticmethod
@@ -120,7 +120,7 @@ class OptimStateMethods:
         optim: Optimizer | None = None,
         group: Any | None = None,
     ) -> StateDict:
-        """This rank's part of a whole state that only rank 0 has, for `optim.load_state_dict`."""
+        """This rank's part of a full state that only rank 0 has, for `optim.load_state_dict`."""
         groups = _groups(model, optim, optim_input)
         return _loadable(_scatter(full_optim_state_dict, model, groups, group), model, groups)
 
@@ -235,7 +235,7 @@ def _sharded_entries(saved: StateDict, params: dict[Any, Tensor]) -> list[tuple[
     """Where `saved` has a tensor that is to be placed as its parameter is, and that parameter."""
     entries = [(key, name, value) for key in params for name, value in saved["state"].get(key, {}).items()]
     tensors = [(key, name, value) for key, name, value in entries if isinstance(value, Tensor)]
-    # For a 0-dim parameter, only the other parameters tell a counter from a tensor of its shape.
+    # For a 0-dim parameter, a step counter has the parameter's shape, so the other parameters' state decides.
     counters = OPTIMIZER_COUNTERS | {name for key, name, value in tensors if params[key].ndim and not len(value.shape)}
     return [
         (key, name, param)
@@ -271,7 +271,7 @@ def _check_shapes(saved: StateDict, entries: list[tuple[Any, str, DTensor]]) -> 
 
 
 def _scatter(saved: StateDict | None, model: nn.Module, groups: Groups, group: dist.ProcessGroup | None) -> StateDict:
-    """Give every rank its pieces of rank 0's whole state, one tensor at a time."""
+    """Give every rank its shards of rank 0's full state, one tensor at a time."""
     coordinator = coordinator_for(model.parameters())
     if coordinator is None:
         return saved or {}
@@ -302,7 +302,7 @@ def _scatter(saved: StateDict | None, model: nn.Module, groups: Groups, group: d
 
 
 def _scatter_tensor(router: Router, full: Tensor | None, source: int, param: Tensor, shard: Tensor) -> None:
-    """Fill every rank's `shard` with its part, were it placed as `param` is, of the source rank's `full`."""
+    """Cut the source rank's `full` as `param` is cut, and fill every rank's `shard` with its part."""
     holders = router.holders(param)
     for copy in range(len(holders.copies)):  # one at a time, so that the message does not grow with their number
         sends = [] if full is None else holders.parcels(copy, param, full)

@@ -1,4 +1,4 @@
-"""What `FullyShardedDataParallel` works out before it shards: the mesh, what to ignore, and first values."""
+"""What `FullyShardedDataParallel` works out before it shards: the mesh, what to ignore, and initial values."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Materialiser:
                 _reset(module, device)
         first: dict[Tensor, Tensor] = {}
         for module, name, blank in self._homes:
-            # One that an earlier unit has taken is put back, and the engine then replaces it with that unit's.
+            # A tied parameter that an earlier unit has sharded is restored, and the engine swaps in the shard.
             value = blank if successor(blank) else first.setdefault(blank, module.get_parameter(name))
             if value.is_meta and not successor(blank):
                 raise ShardingError(
@@ -92,7 +92,7 @@ class Materialiser:
             module.register_parameter(name, value)  # type: ignore[arg-type]
 
     def record(self) -> None:
-        """After sharding: let later units that hold the same meta parameter find what it has become."""
+        """After sharding: let later units that hold the same meta parameter find its sharded replacement."""
         for module, name, blank in self._homes:
             if param := successor(module.get_parameter(name)):
                 param.replaces(blank)

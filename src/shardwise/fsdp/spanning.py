@@ -12,7 +12,7 @@ from shardwise.fsdp.api import DataParallelMeshDims
 
 
 class Spanning:
-    """The engine is shown such a parameter on the other axes alone. The model goes on seeing it on all of them."""
+    """The engine sees such a parameter as a DTensor on the other axes only. The model still sees it on all axes."""
 
     def __init__(self, mesh: DeviceMesh | None, dims: DataParallelMeshDims) -> None:
         names = (mesh.mesh_dim_names or ()) if mesh else ()
@@ -27,7 +27,7 @@ class Spanning:
         self._narrowed: dict[DTensor, nn.Parameter] = {}
 
     def narrow(self, module: nn.Module, ignored: set[nn.Parameter]) -> None:
-        """Before sharding."""
+        """Before sharding, drop the data-parallel axes from each parameter's mesh."""
         found = {
             name: param
             for name, param in module.named_parameters(remove_duplicate=False)
@@ -44,7 +44,7 @@ class Spanning:
             module.get_submodule(path).register_parameter(key, self._narrowed[param])
 
     def widen(self) -> None:
-        """After sharding."""
+        """After sharding, make the unsharded weights DTensors on the full mesh again."""
         for param, narrowed in self._narrowed.items():
             sharded = successor(narrowed)
             assert sharded is not None

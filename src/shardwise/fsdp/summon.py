@@ -15,7 +15,7 @@ _LABEL = "summon_full_params"
 
 @contextlib.contextmanager
 def summoned(modules: list[nn.Module], *, write: bool, only: int | None, to_host: bool) -> Iterator[None]:
-    """With `only`, the other ranks supply their shards and keep them."""
+    """If `only` names a rank, the others take part in the gathers but stay sharded."""
     RUNTIME.reshard_manual()
     params = [param for state in states_in(modules) for param in state.parameters.sharded.values()]
     if only is not None and any(param.unit.mesh.rank_group.rank != only for param in params):

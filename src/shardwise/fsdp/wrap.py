@@ -1,8 +1,8 @@
 """Policies that choose which modules `FullyShardedDataParallel` wraps. torch's own are accepted too.
 
 A policy that is a function is asked twice about a module: with `recurse=True`, whether to look inside it, and then
-with `recurse=False`, whether to wrap it. `nonwrapped_numel` counts its parameters, less, the second time, those of the
-modules inside it that were chosen.
+with `recurse=False`, whether to wrap it. `nonwrapped_numel` counts its parameters. The second time, it leaves out
+those of the inner modules that were chosen.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ class CustomPolicy:
         self._lambda_fn = lambda_fn
 
     def __call__(self, module: nn.Module, recurse: bool, *args: Any, **kwargs: Any) -> bool:
-        """Answer as a function would, which is how torch's `apply_activation_checkpointing` asks."""
+        """Act as a policy function, which is how torch's `apply_activation_checkpointing` calls a policy."""
         return recurse or bool(self._lambda_fn(module))
 
     def _run_policy(

@@ -65,7 +65,7 @@ def profile(
 
 
 def _prepared(path: Path) -> str:
-    """Refuse a path now, and not when the steps have been spent."""
+    """Refuse an unwritable path on entry, before the profiled steps have run."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

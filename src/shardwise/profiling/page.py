@@ -47,14 +47,14 @@ def render(title: str, report: Report, names: Sequence[str], timelines: Iterable
         memory=html.escape(recorder.memory_kind),
         units=_table(unit_rows(report), marked=None if slowest is None else laggard),
         ranks=_table(rank_rows(report), marked=None if slowest is None else ranks.index(slowest)),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # so that no name can end the element
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # so a name cannot close the script
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
 def write(path: Path, text: str) -> None:
-    """An earlier page stays until the new one is whole."""
+    """Replace an earlier page only once the new one is completely written."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")

@@ -1,4 +1,4 @@
-"""One rank's time, cut into stretches. In each it does one thing, for one unit."""
+"""Records one rank's time as consecutive intervals (*stretches*), each with one activity and one unit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shardwise.engine import RUNTIME, Unit
 
 NO_UNIT = -1
 MOST_STRETCHES = 20_000  # the last ones, for the timeline; the totals count all
-MOST_PENDING = 4_096  # stamps not read yet; the older half are long past, so reading them does not wait
+MOST_PENDING = 4_096  # unread timestamps. The older half have long completed, so reading them does not block.
 
 State = tuple[str, int]  # a kind of span, and the index of its unit
 
@@ -36,8 +36,8 @@ class Recorder:
         self._open: list[State] = []
         self._parents: dict[int, int] = {}  # the unit in whose forward each one runs
         self._backward: int | None = None  # the unit whose backward is running
-        self._stepping: object = None  # the optimizer that is
-        self._counted: object = None  # the optimizer whose steps are the job's
+        self._stepping: object = None  # the optimizer whose step is running
+        self._counted: object = None  # the optimizer whose steps the report counts
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Recorder:
             yield
             return
         if kind == "forward":
-            self._backward = None  # one that failed has not said that it is over
+            self._backward = None  # a backward that failed never reported its end
             outer = next((one for its_kind, one in reversed(self._open) if its_kind == "forward"), NO_UNIT)
             if index not in (NO_UNIT, *self._lineage(outer)):
                 self._parents[index] = outer
@@ -93,7 +93,7 @@ class Recorder:
 
     @_torch.untraced
     def _before_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        if self._stepping is None:  # else it is one inside another
+        if self._stepping is None:  # otherwise this step is nested in another optimizer's
             self._stepping, self._counted = optimizer, self._counted or optimizer
             self._switch()
 

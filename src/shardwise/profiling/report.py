@@ -20,7 +20,7 @@ MOST_RANKS = 16  # in the tables and the timeline
 
 
 class Totals(NamedTuple):
-    """One rank's."""
+    """One rank's totals over the block."""
 
     seconds: dict[State, float]
     nbytes: dict[State, int]
@@ -76,7 +76,7 @@ class Report:
 
     @property
     def slowest_rank(self) -> int:
-        """The rank that had the most to do itself, and so made the others wait."""
+        """The rank with the most time outside waits and launches, which therefore made the others wait."""
         if not self.ranks:
             raise RuntimeError("The report is empty until the `with shardwise.profile(...)` block has ended.")
         return max(self.ranks, key=lambda rank: rank.busy).rank

@@ -1,4 +1,4 @@
-"""The transport interface, and its two forms on a process group."""
+"""The transport interface, and its two implementations on a process group."""
 
 import contextlib
 import math
@@ -21,8 +21,8 @@ class Transport:
     """
 
     name = "c10d"
-    pads = True  # whether it fills up a short source, and so takes one that only some ranks have padded
-    pack_below = 1 << 20  # bytes a rank, under which a copy costs less than a message
+    pads = True  # whether it pads a short source itself, so that its length may differ between ranks
+    pack_below = 1 << 20  # bytes a rank. Smaller tensors are packed, since a copy costs less than a message.
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
         self.group = group
@@ -43,7 +43,7 @@ class Transport:
     def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
         """Set each chunk to `scale` times the sum of this rank's part of its source, over the ranks.
 
-        Sources are only read. One may be shorter than `size` chunks; what comes of the missing end is undefined.
+        Sources are only read. One may be shorter than `size` chunks; the result for the missing end is undefined.
         Unless the transport `pads`, it must be equally short on every rank.
         """
         before = 1.0
@@ -95,7 +95,7 @@ class PointToPoint(Transport):
 
     def reduce_scatter(self, sources: Sequence[Tensor], chunks: Sequence[Tensor], scale: float) -> Wait:
         parts = [self.parts(source, chunk) for source, chunk in zip(sources, chunks, strict=True)]
-        sums = []  # the first peer's part arrives where the sum will be
+        sums = []  # the first peer's part is received straight into the output
         for own, chunk in zip((split[self.rank] for split in parts), chunks, strict=True):
             if own.numel():
                 sums.append([chunk[: own.numel()], *(torch.empty_like(own) for _ in self.peers[1:]), own])
@@ -125,7 +125,7 @@ class PointToPoint(Transport):
 
 
 def _done() -> None:
-    """The work is queued on the current stream, or is over."""
+    """The work is queued on the current stream or has finished, so there is nothing to wait for."""
 
 
 def _wait_for(works: Sequence[dist.Work]) -> None:

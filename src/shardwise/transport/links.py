@@ -1,7 +1,7 @@
 """Sockets that join the ranks in a tree, for small host messages.
 
-They are ours, not Gloo's, for three things that a process group cannot give: a wait that can be interrupted, word
-from the kernel when a rank dies, and a fixed number of connections a rank, however many ranks there are.
+A process group would not do, for three reasons. These waits can be interrupted, the kernel closes a connection when
+its rank dies, and a rank has a fixed number of connections however many ranks there are.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class Link:
         self.socket = connection
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A host that loses power closes nothing. These make its silence an error after 20 seconds.
+        # A host that loses power closes no connection. Keepalive probes detect that after 20 seconds.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", 5)):
             if hasattr(socket, name):

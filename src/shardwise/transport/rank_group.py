@@ -61,7 +61,7 @@ class RankGroup:
             return dist.ProcessGroup(0, 1)  # type: ignore[call-arg]
         if ranks not in self._groups:
             bound = None if self.backend in ("gloo", "fake") or self.device.type == "cpu" else self.device
-            # The watchdog raises at the timeout, and knows more than the backend does, so the backend's comes later.
+            # The watchdog raises at the timeout, and names the missing ranks, so the backend's must come later.
             timeout = self._timeout + timedelta(seconds=30)
             with _threads_wait_their_turn() if self.backend == "gloo" else contextlib.nullcontext():
                 self._groups[ranks] = _torch.private_group(ranks, self.backend, self._store, timeout, bound)
@@ -90,7 +90,7 @@ class RankGroup:
             try:
                 values, bits = self._up_and_down(values, bits)
             except BaseException as error:
-                if not isinstance(error, OSError):  # half an exchange cannot be taken up again
+                if not isinstance(error, OSError):  # an interrupted exchange cannot be resumed
                     self.watchdog.fail(f"The job cannot go on: {self.own_name} was interrupted in {what}.")
                 raise
         return values, bits

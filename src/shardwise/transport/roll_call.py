@@ -1,4 +1,4 @@
-"""Waiting for all ranks to arrive, before they have connections of their own and so a watchdog."""
+"""Waiting for all ranks to arrive, through the store, since the watchdog is not connected yet."""
 
 import time
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from shardwise import _torch
 from shardwise.errors import RankError
 from shardwise.transport.watchdog import log, name_ranks
 
-FEW = 64  # with more ranks than this, asking after each one every second would burden the store
+FEW = 64  # with more ranks than this, polling for each one every second would overload the store
 
 
 def roll_call(store: Store, rank: int, ranks: Sequence[int], timeout: float, warn_after: float = 60) -> Store:
     """Wait for the ranks, and return a part of the store that nobody has used before.
 
-    torchrun's store outlives a restart, so anywhere else a rank could read the address of a dead one.
+    torchrun's store outlives a restart, so under a key that was used before, a rank could read a dead one's address.
     """
     roll = _Roll(PrefixStore(f"shardwise/roll/{hash(tuple(ranks))}", store), rank, ranks)
     start, next_look, world = time.monotonic(), 1.0, dist.group.WORLD
@@ -39,9 +39,11 @@ def roll_call(store: Store, rank: int, ranks: Sequence[int], timeout: float, war
 
 
 class _Roll:
-    """Each rank signs the latest sheet on arrival, and again when all have. One that finds its name there turns over.
+    """A barrier in two phases, on a numbered prefix of the store: a *sheet*.
 
-    A sheet that a dead attempt left half signed may fill up with the living, but then the dead do not sign again.
+    Each rank increments its counter on the latest sheet when it arrives, and again when all have. A rank that finds
+    its counter already set starts a new sheet. Counters left by an attempt that died may complete the first phase,
+    but never the second, since dead ranks do not increment again.
     """
 
     def __init__(self, store: Store, rank: int, ranks: Sequence[int]) -> None:
@@ -50,7 +52,7 @@ class _Roll:
         self._join(store.add("latest", 0))
 
     def is_complete(self) -> bool:
-        latest = self._store.add("latest", 0)  # read first: the next roll call may turn over a complete sheet
+        latest = self._store.add("latest", 0)  # read first: once this sheet is complete, the next may be started
         signatures = self.sheet.add("all", 0)
         if signatures == 2 * len(self._ranks):
             return True
@@ -62,7 +64,7 @@ class _Roll:
         return False
 
     def missing(self) -> list[int]:
-        """Indices of the ranks that have signed less often than this one."""
+        """Indices of the ranks that are in an earlier phase than this one."""
         return [index for index, rank in enumerate(self._ranks) if self.sheet.add(str(rank), 0) < self._signed]
 
     def _join(self, number: int) -> None:

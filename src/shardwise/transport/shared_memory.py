@@ -1,7 +1,7 @@
 """Shared memory, for the CPU ranks of one Linux host.
 
 The memory is anonymous (`memfd_create`) and the ranks open it through `/proc`. So it has no name that could stay
-behind, is not limited by the size of `/dev/shm`, and goes when the last rank lets go of it or dies.
+behind, is not limited by the size of `/dev/shm`, and is freed when the last rank unmaps it or dies.
 """
 
 from __future__ import annotations
@@ -77,9 +77,9 @@ class _Mailbox:
 class SharedMemory(PointToPoint):
     """A gather is a view of a `SharedMapping`. In a reduce, each rank posts the others' rows in a mailbox.
 
-    Two mailboxes take turns, and need no acknowledgement as long as every rank waits for one reduce before it
-    launches the next: whoever has launched reduce n has then read reduce n - 1. Signals are writes to pipes,
-    which order memory on any processor and let a waiting rank sleep.
+    Reduces alternate between two mailboxes. No acknowledgement is needed as long as every rank waits for one reduce
+    before it launches the next: a rank that has launched reduce n has then read reduce n - 1. Signals are writes to
+    pipes, which order memory on any processor and let a waiting rank sleep.
     """
 
     name = "shared memory"
@@ -166,7 +166,7 @@ class SharedMemory(PointToPoint):
         def add_next(terms: list[Tensor]) -> None:
             peer, posts = senders[0]
             self._wait_for(peer)
-            factor = scale if len(senders) == len(self.peers) and not scaled_first else 1  # for the own rows
+            factor = scale if len(senders) == len(self.peers) and not scaled_first else 1  # scales this rank's rows
             for total, term, post in zip(sums, terms, posts, strict=True):
                 torch.add(_start_of(post, total.numel()), term, alpha=factor, out=total)
             senders.popleft()
@@ -175,8 +175,9 @@ class SharedMemory(PointToPoint):
             while senders:
                 add_next(sums)
 
-        # Own rows are taken now, so that these gradients are freed before the next unit's are made. The rank that
-        # is behind, and so sets the pace, finds a post there already and saves the copy. The bits are the same.
+        # This rank's own rows are consumed now, so that these gradients are freed before the next unit's are made. If
+        # the first peer has posted already, as it has for the slowest rank, adding at once saves a copy. Both ways
+        # give the same bits.
         if scaled_first:
             for total, rows in zip(sums, own, strict=True):
                 torch.mul(rows, scale, out=total)

@@ -18,16 +18,16 @@ from shardwise.transport.links import Link, Tree
 
 log = logging.getLogger("shardwise")
 
-TICK = 0.25  # seconds between looks at the clock
-GRACE = 3.0  # seconds for a last message to arrive, or for the news that explains a broken connection
+TICK = 0.25  # seconds between checks for long waits
+GRACE = 3.0  # seconds for a last message to arrive, such as the one that explains a broken connection
 
-# Ranks are sets of bits. A broken connection is better news than a goodbye, which is often its consequence.
-Waiters = dict[str, int]  # what they wait in: ranks
+# A set of ranks is a bitmask. `_FAULT` overrides `_LEFT`, since one rank often exits because another has failed.
+Waiters = dict[str, int]  # for each operation, the ranks that wait in it
 _LEFT, _FAULT = 1, 2
 
 
 def resolve_warn_after(seconds: float | None = None) -> float:
-    """After how long a waiting rank logs whom it waits for."""
+    """The seconds after which a waiting rank logs which ranks it waits for."""
     given = os.environ.get("SHARDWISE_WARN_AFTER", "60") if seconds is None else seconds
     with contextlib.suppress(TypeError, ValueError):
         if float(given) > 0:
@@ -48,8 +48,8 @@ def name_ranks(members: int, ranks: Sequence[int], most: int = 8) -> str:
 class Watchdog:
     """It sends nothing while the ranks are alive and nobody has waited long.
 
-    Only the kernel's word counts as death, never silence, so a rank that is slow, stopped or holding the GIL is
-    not taken for dead.
+    Only a broken connection counts as a death. So a rank that is silent because it is slow, stopped or holding the
+    GIL is not taken for dead.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Watchdog:
         self._decided = threading.Event()
         self._decided_at = 0.0
         self.aborted = self._closed = False
-        self._raised = False  # the verdict has stopped some work on this rank
+        self._raised = False  # whether the verdict has been raised as an error on this rank
         self._waiting: tuple[str, float] | None = None
         self._next_warning = (0.0, 0.0)  # for the wait that began at [0]
         self._heard: dict[Link, Waiters] = {link: {} for link in self._links}
@@ -85,17 +85,17 @@ class Watchdog:
                 threading.Thread(target=stall.run, args=[lambda: self._closed], daemon=True).start()
 
     def check(self) -> None:
-        """Before work that needs the other ranks."""
+        """Raise if the job cannot go on. Call this before work that needs the other ranks."""
         if self._verdict:
             raise self._error(self._verdict[1])
 
     @property
     def failed(self) -> bool:
-        """A rank that has finished spoils nothing, unless it was still needed."""
+        """Whether results may be invalid. A rank's normal exit counts only if that rank was still needed."""
         return self._verdict is not None and (self._verdict[0] == _FAULT or self.aborted or self._raised)
 
     def check_results(self) -> None:
-        """Before using what has arrived."""
+        """Raise if the job has failed. Call this before using the result of a collective."""
         if self.failed:
             self.check()
 
@@ -104,7 +104,7 @@ class Watchdog:
         return RankError(reason)
 
     def waiting(self, what: str = "") -> _Waiting:
-        """Put this around whatever blocks on other ranks, so that its failure is explained. With words, it is timed."""
+        """Wrap a wait for other ranks, so that a failure names its cause. If `what` names it, it is also timed."""
         return _Waiting(self, what)
 
     def fail(self, reason: str) -> None:
@@ -112,7 +112,7 @@ class Watchdog:
         self._decide(_FAULT, reason)
 
     def close(self, fault: bool = False) -> None:
-        """Say goodbye. With `fault`, the others abort their collectives even if they do not seem to be waiting."""
+        """Tell the others that this rank exits. With `fault`, they abort their collectives even if none is waiting."""
         if os.getpid() != self._pid or self._closed:
             return
         self._closed = True
@@ -176,11 +176,11 @@ class Watchdog:
         if self._verdict:
             # After a fault, abort even if nothing of ours waits: a GPU rank blocks elsewhere, in `loss.item()`.
             due = self._verdict[0] == _FAULT or (waiting and now - max(waiting[1], self._decided_at) > GRACE)
-            # A busy device may not need the rank that has left, so it gets longer.
+            # A busy device may not need the rank that has left, so the abort waits for `warn_after`.
             due = due or (stalled is not None and now - max(stalled, self._decided_at) > self.warn_after)
             if due and not self.aborted:
                 self.aborted = True
-                if self._stall:  # a collective of the user's now ends with no word of the cause
+                if self._stall:  # the abort ends the user's collectives too, and they cannot say why
                     log.error("rank %d aborts its collectives. %s", self._ranks[self._rank], self._verdict[1])
                 self._abort()
             return
