@@ -102,6 +102,19 @@ def adam_steps_on_the_device_and_on_offloaded_shards(device, folder):
 
 
 @program
+def adam_steps_in_backward(device, folder):
+    for offload, fused in [(False, None), (False, True), (True, None), (True, True)]:
+        plain, model = pair(device, offload=offload)
+        theirs = ADAMW(plain.parameters())
+        shardwise.optim.step_in_backward(ADAMW(model.parameters(), fused=fused))
+        for index in range(2):
+            gradients_for(plain, model, device, index)
+            theirs.step()
+            theirs.zero_grad()
+            assert_alike(model, plain)
+
+
+@program
 def a_moving_average_takes_plain_parameters_among_the_shards(device, folder):
     plain, model = pair(device, Tempered, Tempered.ignored)
     averages = [[param.detach().clone() for param in one.parameters()] for one in (plain, model)]

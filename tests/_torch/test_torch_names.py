@@ -209,6 +209,18 @@ def test_a_tensor_that_becomes_another_keeps_its_attributes_and_hooks():
     assert (param.tolist(), param.grad.tolist(), param.mark, len(seen)) == ([1, 1], [2, 2], 1, 1)
 
 
+def test_a_copy_of_an_optimizer_steps_its_own_groups_without_the_post_hooks():
+    params, seen = [torch.zeros(1), torch.zeros(1)], []
+    optimizer = torch.optim.SGD(params, lr=1, momentum=0.5)
+    optimizer.register_step_pre_hook(lambda *_: seen.append("before"))
+    optimizer.register_step_post_hook(lambda *_: seen.append("after"))
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # it wraps `step`
+    for param in params:
+        param.grad = torch.ones(1)
+    _torch.optimizer_of_groups(optimizer, [optimizer.param_groups[0] | {"params": params[1:]}]).step()
+    assert (torch.cat(params).tolist(), len(optimizer.state), seen) == ([0, -1], 1, ["before"])
+
+
 def test_fused_norms_and_products_take_each_tensor_by_itself():
     tensors = [torch.full((4,), 6e4, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
     assert torch.stack(_torch.norm_of_each(tensors, 2, torch.float32)).tolist() == [12e4, 3]

@@ -41,6 +41,7 @@ from shardwise._torch.gradients import (
     fused_optimizer_operators,
     multiply_each_,
     norm_of_each,
+    optimizer_of_groups,
     unscale_and_check_,
 )
 from shardwise._torch.groups import (

@@ -1,4 +1,4 @@
-"""Kernels for many gradients at once, and the inside of torch's loss scaler."""
+"""Kernels for many gradients at once, and the inside of torch's optimizers and loss scaler."""
 
 from __future__ import annotations
 
@@ -40,6 +40,14 @@ def foreach_operators() -> list[Any]:
     """Each applies one operation to every position of its lists."""
     packets = [getattr(torch.ops.aten, name) for name in dir(torch) if name.startswith("_foreach_")]
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads() if "out" not in overload]
+
+
+def optimizer_of_groups(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """A shallow copy with other groups. It shares the state, and lacks the post-step hooks and wrappers of `step`."""
+    part = object.__new__(type(optimizer))
+    vars(part).update(vars(optimizer), param_groups=groups, _optimizer_step_post_hooks={})
+    vars(part).pop("step", None)
+    return part
 
 
 class OpenGradScaler(torch.amp.GradScaler):

@@ -41,6 +41,7 @@ from shardwise.engine.params import (
     sharded_param,
     successor,
 )
+from shardwise.engine.runtime.final_gradients import GradientConsumer
 from shardwise.engine.runtime.gradient_hooks import move_hooks
 from shardwise.engine.runtime.join import joined
 from shardwise.engine.runtime.lazy_weight import LazyWeight

@@ -14,6 +14,7 @@ from shardwise import _torch
 from shardwise.device import accelerator_type
 from shardwise.engine import coordinator_for
 from shardwise.optim.gradients import batches, values
+from shardwise.optim.in_backward import refuse_loss_scaling
 
 
 class ShardedGradScaler(_torch.OpenGradScaler):
@@ -75,6 +76,7 @@ class ShardedGradScaler(_torch.OpenGradScaler):
 
     def _unscale_and_agree(self, optimizer: Optimizer, inverse: Tensor, scaled_here: bool) -> Tensor:
         params = [param for group in optimizer.param_groups for param in group["params"]]
+        refuse_loss_scaling(params)
         found = _unscale_(params, inverse)
         votes = self._sum_over_ranks(params, torch.stack([found, found.new_full((), scaled_here)]))
         if not scaled_here and not votes[1]:

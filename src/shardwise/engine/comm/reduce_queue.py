@@ -61,6 +61,11 @@ class ReduceQueue:
             if grad is not None and not param.unit.settings.offload and not any(_torch.gradient_hooks(param.tensor)):
                 _torch.local_of(grad).add_(self._unclaimed.pop(param)[0])
 
+    def owes(self, param: ShardedParam) -> bool:
+        """Whether the end of the round may add to the parameter's gradient."""
+        reduce, unclaimed, _ = self._in_flight or (None, 0, 0)
+        return param in self._unclaimed or bool(reduce and reduce.unit is param.unit and unclaimed >> param.index & 1)
+
     def accumulate_unclaimed(self, used_anywhere: int) -> None:
         """`used_anywhere` is the OR of all ranks' `used`."""
         unclaimed, self._unclaimed = self._unclaimed, {}

@@ -59,6 +59,7 @@ class ShardedParam:
         self.unsynced_grad: Tensor | None = None  # the unsharded gradient that `no_sync` has accumulated
         self.grad_seen: tuple[int, int] | None = None  # identifies `.grad` meanwhile, to notice a `zero_grad`
         self.grad_is_ours = tensor.grad is not None  # whether a `.grad` can have come from the engine
+        self.consumer: Any = None  # a `GradientConsumer`, which takes the gradient during backward
         for around in {group, self.unit.full_group}:
             around.params.append(self)
             around.mask |= 1 << self.index

@@ -71,6 +71,9 @@ class _Start(torch.autograd.Function):
             grads = [grad if grad is None else _final(param.name, param.tensor, grad) for param, grad in pairs]
         elif not _torch.backward_has_targets():
             grads = list(map(store_if_first, ctx.tensors, grads))
+        for param, tensor, (accumulator, _) in zip(context.params, ctx.tensors, ctx.next_functions, strict=True):
+            if param.consumer and tensor is param.tensor:
+                param.consumer.expect(param, accumulator)
         return None, *grads
 
 

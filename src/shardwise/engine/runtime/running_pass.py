@@ -20,6 +20,7 @@ class RunningPass:
         self.activity = activity
         self.priority: int | None = None  # in autograd, of the last unit's `Wait` node
         self.lazy_weights: dict[ShardedParam, Tensor] = {}  # what `parameters()` has yielded
+        self.afterwards: list[Callable[[], None]] = []  # called when a backward has succeeded on every rank
         self._all = coordinators
         self._reached: set[Coordinator] = set()
         self._called: set[object] = set()  # the modules that the outermost method has called in this round

@@ -120,6 +120,12 @@ class Runtime:
         elif not self._backward and CallKind.FORWARD not in self.calls:
             self._begin_backward()
 
+    def after_backward(self, callback: Callable[[], None]) -> bool:
+        """Call this when the running backward's pass has ended well. False if it is only part of a forward's pass."""
+        if self._backward and self.current:
+            self.current.afterwards.append(callback)
+        return bool(self._backward)
+
     def pause(self) -> None:
         """Finish all communication and reshard what is idle, so that shards may be read or written."""
         self._notice_failed_backward()
@@ -191,12 +197,14 @@ class Runtime:
 
         @_torch.never_compiled
         def finish() -> None:
-            self._backward = None
+            ended, self._backward = self.current, None
             try:
                 self._end(backward_follows=False, backward_is_over=True)
             finally:
                 self.current = self._suspended
                 self.reshard_manual()
+            for callback in ended.afterwards if ended else ():
+                callback()
 
         self._backward = weakref.ref(finish, self._notice_failed_backward)
         _torch.after_backward(finish)

@@ -1,0 +1,194 @@
+"""Step an optimizer during backward, so that only a few units' gradients exist at a time.
+
+Each unit is stepped by a shallow copy of the optimizer, which shares its state and whose groups list that unit alone.
+When the backward ends, the optimizer itself steps once, on whatever gradients are left. So what it counts for itself
+goes up once a step, and schedulers and post-step hooks see one step.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise import _torch
+from shardwise.engine import GradientConsumer, ShardedParam, sharded_param, successor
+from shardwise.errors import ShardingError
+from shardwise.optim.by_owner import ByOwner
+
+_NOT_ELEMENTWISE = (ByOwner, torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+
+
+def step_in_backward(optimizer: Optimizer) -> "SteppingInBackward":
+    """From now on, update each unit during backward, as soon as its gradients are final, and free them.
+
+        shardwise.optim.step_in_backward(optimizer)
+        for batch in batches:
+            model(batch).loss.backward()  # afterwards every `.grad` is None
+            scheduler.step()
+
+    Every backward outside `no_sync` is then a step. `optimizer.step()` and `zero_grad()` may stay in the loop, and do
+    nothing. Clipping by the global norm and loss scaling need all gradients before the first update, and are refused.
+
+    Args:
+        optimizer: One that works element by element, as SGD, AdamW and torchao's 8-bit Adam do.
+
+    Returns:
+        A handle, whose `remove()` goes back to stepping after backward.
+    """
+    return SteppingInBackward(optimizer)
+
+
+def refuse_if_stepped_in_backward(params: list[Tensor], what: str, fix: str) -> None:
+    if stepped := next((param for param in map(sharded_param, params) if param and param.consumer), None):
+        raise ShardingError(
+            f"{what} needs all gradients before the first update, but step_in_backward updates {stepped.name} during "
+            f"backward. {fix}, or do without step_in_backward."
+        )
+
+
+def refuse_loss_scaling(params: list[Tensor]) -> None:
+    refuse_if_stepped_in_backward(params, "Loss scaling", "Train in bfloat16, which needs no scaler")
+
+
+class SteppingInBackward(GradientConsumer):
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__()
+        _check_fits(optimizer)
+        self._optimizer = optimizer
+        self._group_of: dict[Tensor, int] = {}
+        self._updated: set[ShardedParam] = set()  # in the running backward
+        self._changes: dict[tuple[int, str], Any] = {}  # what the copies wrote in their groups
+        self._active, self._finishing = True, False
+        self._adopt()
+        self._on_load = optimizer.register_load_state_dict_post_hook(lambda _: self._updated.clear())
+        self._replace_step()
+
+    def remove(self) -> None:
+        """Go back to stepping after backward."""
+        self._active = False
+        self._on_load.remove()
+        for param in map(sharded_param, self._group_of):
+            if param and param.consumer is self:
+                param.consumer = None
+
+    def _adopt(self) -> None:
+        """Catch up with the groups, to which the user may add."""
+        groups = enumerate(self._optimizer.param_groups)
+        self._group_of = {tensor: index for index, group in groups for tensor in group["params"]}
+        params = list(filter(None, map(sharded_param, self._group_of)))
+        if not params:
+            early = any(map(successor, self._group_of))
+            raise ShardingError(
+                f"This optimizer {'was made before the model was sharded' if early else 'has no sharded parameter'}. "
+                "Shard the model, make the optimizer, and then call step_in_backward."
+            )
+        for param in params:
+            if param.consumer not in (None, self):
+                raise ShardingError(
+                    f"{param.name} is already stepped in backward. Call remove() on what step_in_backward returned."
+                )
+            if param.unit.settings.divergent:
+                raise ShardingError(
+                    f"With divergent=True, other ranks may still need {param.name} when this one has its gradient. "
+                    "Do without step_in_backward."
+                )
+        for param in params:
+            param.consumer = self
+
+    def _replace_step(self) -> None:
+        """A second step with no gradients would still run hooks, and advance the counts of some optimizers."""
+        original = self._optimizer.step
+
+        def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+            if self._finishing or not self._active:
+                return original(**kwargs) if closure is None else original(closure, **kwargs)
+            if hasattr(optimizer, "found_inf"):  # torch's scaler leaves the unscaling to a fused optimizer
+                refuse_loss_scaling(list(self._group_of))
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            if any(tensor.grad is not None for group in optimizer.param_groups for tensor in group["params"]):
+                original(**kwargs)
+                optimizer.zero_grad()
+            return loss
+
+        vars(step).update(vars(original))  # a scheduler marks the `step` that it watches
+        vars(self._optimizer)["step"] = types.MethodType(step, self._optimizer)
+
+    def begin(self) -> None:
+        if self._updated:
+            raise ShardingError(
+                "An earlier backward failed after step_in_backward had updated a part of the model. Load a "
+                "checkpoint of the model and the optimizer before training on."
+            )
+        self._changes.clear()
+        self._adopt()
+
+    def consume(self, params: list[ShardedParam]) -> None:
+        self._check_first_update(params)
+        members: dict[int, list[Tensor]] = {}
+        for param in filter(lambda param: param.tensor in self._group_of, params):
+            members.setdefault(self._group_of[param.tensor], []).append(param.tensor)
+        groups = {index: self._copy_of_group(index, tensors) for index, tensors in members.items()}
+        if groups:
+            part = _torch.optimizer_of_groups(self._optimizer, list(groups.values()))
+            part.step()
+            self._updated.update(params)
+            part.zero_grad()
+        for index, group in groups.items():
+            self._note_changes(index, group)
+
+    def finish(self) -> None:
+        optimizer, params = self._optimizer, list(filter(None, map(sharded_param, self._group_of)))
+        self._check_first_update([param for param in params if param.tensor.grad is not None])
+        self._updated.clear()
+        if not all(param.unit.settings.sync_gradients and not param.unit.replicas_differ for param in params):
+            return
+        self._finishing = True
+        try:
+            optimizer.step()
+        finally:
+            self._finishing = False
+        optimizer.zero_grad()
+        for (index, key), value in self._changes.items():
+            optimizer.param_groups[index][key] = value
+
+    def _copy_of_group(self, index: int, tensors: list[Tensor]) -> dict[str, Any]:
+        """Every unit starts from the group as it was before the step. A rate that is a tensor is only read."""
+        group, defaults = self._optimizer.param_groups[index], self._optimizer.defaults
+        counters = {key: v.clone() for key, v in group.items() if isinstance(v, Tensor) and key not in defaults}
+        return group | counters | {"params": tensors}
+
+    def _note_changes(self, index: int, group: dict[str, Any]) -> None:
+        for key, value in group.items():
+            if key != "params" and value is not self._optimizer.param_groups[index].get(key):
+                first = self._changes.setdefault((index, key), value)
+                if isinstance(value, int | float) and first != value:
+                    raise ShardingError(
+                        f"The optimizer works out {key!r} from all gradients together, and step_in_backward gives it "
+                        "one unit's at a time. Step it after backward."
+                    )
+
+    def _check_first_update(self, params: list[ShardedParam]) -> None:
+        if again := next(filter(self._updated.__contains__, params), None):
+            raise ShardingError(
+                f"{again.name} got another gradient after step_in_backward had updated it. Reentrant checkpointing "
+                "does that to a weight that is used twice. Pass use_reentrant=False, or use recompute=True."
+            )
+
+
+def _check_fits(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"step_in_backward takes an optimizer, not a {name}.")
+    if isinstance(optimizer, _NOT_ELEMENTWISE):
+        problem = "needs whole tensors, and one rank cannot wait for the others during backward. Step it afterwards"
+    elif any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        problem = "wraps another optimizer, which would be stepped whole for each unit. Pass the inner one"
+    elif any(group.get("max_grad_norm") for group in optimizer.param_groups):
+        problem = "clips by the norm of all gradients, which never exist together. Switch max_grad_norm off"
+    else:
+        return
+    raise ShardingError(f"{name} cannot step in backward: it {problem}.")
