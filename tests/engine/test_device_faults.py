@@ -26,7 +26,7 @@ from parity import Checks, Stack, assert_same, average_gradients, backprop, batc
 from shardwise import RankError
 from shardwise.cli.train.trainer import Trainer
 from shardwise.device import StallDetector
-from shardwise.engine import transfers
+from shardwise.engine.comm import all_gather
 from test_streams import as_on_nccl, found_races, on_host
 
 checks = Checks(world=2)
@@ -92,13 +92,13 @@ def ranks_that_fail_in_a_backward_may_agree_to_go_on(rank, world, _):
 
 @checks
 def the_failed_passes_activations_make_room_for_the_rest_of_it(rank, world, _):
-    activations, copy_all = weakref.WeakSet(), transfers._copy_all
+    activations, copy_all = weakref.WeakSet(), all_gather.copy_all
 
     def fill_the_device(*_):
         activations.add(activation := torch.ones(1))  # noqa: F841
         out_of_memory()
 
-    with mock.patch.object(transfers, "_copy_all", lambda pairs: out_of_memory() if activations else copy_all(pairs)):
+    with mock.patch.object(all_gather, "copy_all", lambda pairs: out_of_memory() if activations else copy_all(pairs)):
         skip_a_batch_together(rank, world, 2, lambda layer: layer.register_forward_hook(fill_the_device))
 
 
