@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from harness import run
 from parity import WIDTH, Layer, Stack, assert_same, backprop, batch, pair, train_both
 
@@ -24,3 +26,39 @@ def keep_some_weights(rank, world):
 
 def test_a_weight_that_the_model_keeps_is_not_overwritten_by_the_next_gathers():
     run(keep_some_weights, world=2)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class EditsItsCast(Layer):
+    def forward(self, x):
+        for cast in (self.expand.weight.to(torch.float64), self.expand.weight.bfloat16()):
+            cast.data.mul_(2)
+            x = x + (x.to(cast.dtype) @ cast.T)[:, :WIDTH].float()
+        with torch.autocast("cpu"):
+            return super().forward(x).float()
+
+
+class UsesASubclass(Layer):
+    def forward(self, x):
+        y = torch.nn.functional.linear(x.as_subclass(Marked), self.expand.weight)
+        assert type(y) is Marked
+        return self.shrink(y.as_subclass(torch.Tensor)).float()
+
+
+def under_autocast(model, x):
+    with torch.autocast("cpu"):
+        loss = model(x).float().square().mean()
+    loss.backward()
+    return loss
+
+
+def cast_weights(rank, world):
+    train_both(*pair(lambda: Stack(EditsItsCast, depth=2), transport="c10d"), rank, world, steps=1)
+    train_both(*pair(lambda: Stack(UsesASubclass), transport="c10d"), rank, world, under_autocast, steps=1)
+
+
+def test_watching_for_casts_loses_neither_a_write_to_one_nor_the_class_of_an_input():
+    run(cast_weights, world=2)

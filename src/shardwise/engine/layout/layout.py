@@ -1,7 +1,7 @@
 """The layout seam: which part of a parameter each rank holds.
 
 Collectives move one flat *chunk* of equal length for each rank. A layout converts between those chunks, the shard and
-the unsharded tensor, so no other code knows how a parameter is split. `choose_layout` picks one for each parameter.
+the unsharded tensor. `choose_layout` picks one for each parameter.
 """
 
 import math
@@ -22,7 +22,7 @@ class Layout:
     rank: int = 0
 
     placement: ClassVar[Placement] = Replicate()  # of the DTensor that the parameter is at rest
-    concatenates: ClassVar[bool] = True  # whether the chunks, end to end, are the unsharded tensor's memory
+    concatenates: ClassVar[bool] = False  # whether the chunks, end to end, are the unsharded tensor's memory
 
     @cached_property
     def numel(self) -> int:
@@ -52,7 +52,7 @@ class Layout:
         return message.as_strided(self.local_shape, self.strides, offset)
 
     def from_chunks(self, chunks: Tensor) -> Tensor:
-        """The unsharded tensor, from an all-gather's result of shape (ranks, chunk). It need not be a view."""
+        """The unsharded tensor, from an all-gather's result of shape (ranks, chunk). A view, if it `concatenates`."""
         return chunks.as_strided(self.shape, self.strides)
 
     def to_chunks(self, gradient: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Layout:
 class Rows(Layout):
     """Splits the first dimension as `torch.chunk` does, so the last ranks may get few rows, or none."""
 
-    placement = Shard(0)
+    placement, concatenates = Shard(0), True
 
     @cached_property
     def span(self) -> tuple[int, int]:

@@ -55,7 +55,7 @@ class ShardedParam:
         self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
         self.split = self.layout.ranks > 1
         self.dtype = tensor.dtype
-        self.homes: list[tuple[dict[str, Any], str]] = []  # each module's `_parameters` that has it, and its key there
+        self.homes: list[tuple[dict[str, Any], str]] = []  # where modules register it: each `_parameters` and key
         self.unsynced_grad: Tensor | None = None  # the unsharded gradient that `no_sync` has accumulated
         self.grad_seen: tuple[int, int] | None = None  # identifies `.grad` meanwhile, to notice a `zero_grad`
         self.grad_is_ours = tensor.grad is not None  # whether a `.grad` can have come from the engine

@@ -4,6 +4,7 @@ The storage of each gathered tensor is marked with its `Origin`. So any view of 
 autograd can save that reference instead of the memory. A cast of a weight gets the same mark.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, cast
@@ -52,6 +53,13 @@ def refuse_write(name: str) -> NoReturn:
     )
 
 
+class _CastWeight(Tensor):
+    """A cast that the model has made. Backward makes it again from the weight, unless its version shows a write."""
+
+    __torch_function__: Any = nn.Parameter.__torch_function__  # which computes as a plain tensor
+    data: Any = property(Tensor.detach, lambda self, value: Tensor.data.__set__(self, value))
+
+
 class UnshardedWeight(nn.Parameter):
     """Computes as a plain tensor, but cannot be changed unnoticed."""
 
@@ -86,10 +94,14 @@ class UnshardedWeight(nn.Parameter):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         result = super().to(*args, **kwargs)
-        return result if result is self or torch.compiler.is_compiling() else mark_cast(self, result)
+        if result is not self and not torch.compiler.is_compiling() and origin_of(mark_cast(self, result)):
+            result.__class__ = _CastWeight
+        return result
 
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other)
+
+    bfloat16, half = functools.partialmethod(to, torch.bfloat16), functools.partialmethod(to, torch.half)  # type: ignore[assignment]
 
     def _parameter_name(self) -> str | None:
         param = (origin := origin_of(self)) and origin.param()
@@ -103,6 +115,10 @@ class WatchesCasts:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, WatchesCasts) or kind is Tensor for kind in types):  # give the others their turn
+            with _torch.subclasses_as_plain():
+                args, kwargs = _torch.tree_map_only(cls, lambda weight: weight.view_as(weight), (args, kwargs or {}))
+            return func(*args, **kwargs)
         with _torch.subclasses_as_plain():
             if torch.compiler.is_compiling() or func.__name__ == "__get__":
                 return func(*args, **(kwargs or {}))

@@ -91,7 +91,7 @@ class Runtime:
         self._notice_failed_backward()
         if outermost:
             try:
-                self._abandon(self.current, error) if error else self._end(backward_follows=torch.is_grad_enabled())
+                self._end(torch.is_grad_enabled()) if error is None else self._abandon(self.current, error)
             finally:
                 self.current = None
 
@@ -186,7 +186,7 @@ class Runtime:
         if isinstance(error, torch.OutOfMemoryError):  # its frames hold the activations, and recovery needs room
             traceback.clear_frames(error.__traceback__)
         if failed:
-            failed.abandon(summary(error) if error else "an error")
+            failed.abandon("an error" if error is None else summary(error))
 
     def _begin_backward(self) -> None:
         if self.current:

@@ -54,6 +54,7 @@ class Recovery:
         reason = f"The job cannot go on: {self._ranks.own_name} failed in {what} ({failure})."
         timer = _start_timer(PATIENCE, self._ranks.watchdog.fail, reason)
         with contextlib.suppress(RankError):
+            self.wait()
             self._tell_ranks(failure)
         timer.cancel()
 
