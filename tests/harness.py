@@ -41,6 +41,8 @@ PRELOAD = ["torch", "torch.distributed.tensor", "torch._dynamo", "pytest", "shar
 PRELOAD_IF_USED = {
     "torch.distributed.checkpoint": ["torch.distributed.checkpoint"],
     "torch.distributed.fsdp": ["torch.distributed.fsdp"],
+    "torchao": ["torchao.optim"],
+    "bitsandbytes": ["bitsandbytes"],
     "transformers": ["transformers.modeling_utils", "transformers.models.auto.modeling_auto", "transformers.trainer"],
     "peft": ["peft"],
     "lightning": ["lightning"],

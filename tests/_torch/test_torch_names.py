@@ -218,6 +218,7 @@ def test_a_copy_of_an_optimizer_steps_its_own_groups_without_the_post_hooks():
     for param in params:
         param.grad = torch.ones(1)
     _torch.optimizer_of_groups(optimizer, [optimizer.param_groups[0] | {"params": params[1:]}]).step()
+    _torch.optimizer_of_groups(optimizer, [], pre_hooks=False).step()
     assert (torch.cat(params).tolist(), len(optimizer.state), seen) == ([0, -1], 1, ["before"])
 
 

@@ -227,7 +227,7 @@ def grow(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=2), "format version 2.*Upgrade"),
+        (lambda data: data.update(version=3), "format version 3.*Upgrade"),
         (lambda data: data.update(shards=f"../other/{data['shards']}"), "not the name of a folder"),
         (lambda data: data.update(shards="/"), "not the name of a folder"),
         (grow, "does not hold models/model/"),

@@ -42,11 +42,15 @@ def foreach_operators() -> list[Any]:
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads() if "out" not in overload]
 
 
-def optimizer_of_groups(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def optimizer_of_groups(
+    optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], pre_hooks: bool = True
+) -> torch.optim.Optimizer:
     """A shallow copy with other groups. It shares the state, and lacks the post-step hooks and wrappers of `step`."""
     part = object.__new__(type(optimizer))
     vars(part).update(vars(optimizer), param_groups=groups, _optimizer_step_post_hooks={})
     vars(part).pop("step", None)
+    if not pre_hooks:
+        vars(part)["_optimizer_step_pre_hooks"] = {}
     return part
 
 

@@ -19,7 +19,7 @@ from shardwise.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "shardwise-checkpoint"
-VERSION = 1
+VERSION = 2  # the newest. A checkpoint with no packed tensor is written as version 1.
 SHARDS = r"shards-[0-9a-f]{16}"  # the folder of one save's files
 OWN = "own"  # in a rank's file: the catalog of what differs on that rank, as the bytes of JSON
 
@@ -34,12 +34,18 @@ def piece_name(tensor: str, box: Box) -> str:
     return f"{tensor}@{','.join(map(str, box.start))}"
 
 
+def packed_entry(tensor: str, box: Box) -> str:
+    """The entry that holds a box of a packed tensor, among its holder's own values."""
+    return f"boxes/{piece_name(tensor, box)}"
+
+
 class Stored(NamedTuple):
     """A whole tensor, whose boxes lie in the files of their holders."""
 
     dtype: torch.dtype
     grid: Grid
     distributed: bool  # it was a DTensor
+    packed: bool = False  # its boxes are stored as `packed.take_apart` gives them
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +63,8 @@ class Catalog:
         grids: dict[Grid, int] = {}  # equal blocks share grids, which keeps the manifest small on many ranks
         tensors = {
             name: {"dtype": dtype_name(dtype), "grid": grids.setdefault(grid, len(grids)), "distributed": distributed}
-            for name, (dtype, grid, distributed) in self.tensors.items()
+            | ({"packed": True} if packed else {})
+            for name, (dtype, grid, distributed, packed) in self.tensors.items()
         }
         tables = [{"cuts": grid.cuts, "ranks": grid.holders} for grid in grids]
         return {"entries": self.entries, "tensors": tensors, "grids": tables}
@@ -66,8 +73,8 @@ class Catalog:
     def from_json(cls, data: Json, ranks: int) -> "Catalog":
         grids = dict(enumerate(_grid(grid, ranks) for grid in data["grids"]))
         tensors = {
-            name: Stored(dtype_named(tensor["dtype"]), grids[tensor["grid"]], bool(tensor["distributed"]))
-            for name, tensor in data["tensors"].items()
+            name: Stored(dtype_named(it["dtype"]), grids[it["grid"]], bool(it["distributed"]), bool(it.get("packed")))
+            for name, it in data["tensors"].items()
         }
         return cls(dict(data["entries"].items()), tensors)
 
@@ -92,7 +99,8 @@ class Manifest:
     differing: list[str]  # the entries of which some rank has a value of its own
 
     def to_bytes(self) -> bytes:
-        data = {"format": FORMAT, "version": VERSION, "shards": self.shards, "headers": self.headers}
+        version = 2 if any(stored.packed for stored in self.catalog.tensors.values()) else 1
+        data = {"format": FORMAT, "version": version, "shards": self.shards, "headers": self.headers}
         body = dumps(data | {"differing": self.differing} | self.catalog.to_json())[:-1]
         return body + _SEAL % checksum(body).encode()
 

@@ -1,18 +1,22 @@
 """Rebuild an optimizer's state from a checkpoint, laid out as its parameters now are."""
 
+import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from shardwise.checkpoint import manifest
+from shardwise import _torch
+from shardwise.checkpoint import manifest, packed
 from shardwise.checkpoint.fitting import fill
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.state import ownership
+from shardwise.checkpoint.tensorfile import is_dense
 from shardwise.checkpoint.values import NUMPY_TAGS, Where
-from shardwise.engine import local, placed_like
+from shardwise.engine import held, local, placed_like
 
 # Counters of torch's optimizers. Beside a 0-dim parameter, their shape cannot tell them from a moment.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -63,7 +67,7 @@ class OptimizerLoad:
             groups.append(group | {"params": list(range(index, index + len(params)))})
             for key, param in params.items():
                 if self._entry(key) in self.reader.catalog.entries and (self.owns is None or self.owns(param)):
-                    state[index] = self._state(key, param)
+                    state[index] = self._state(key, param, now)
                     restored.append((param, state[index]))
                 index += 1
         self.optimizer.load_state_dict(self.summary["added"] | {"state": state, "param_groups": groups})
@@ -74,10 +78,11 @@ class OptimizerLoad:
                 if not isinstance(values[name], torch.Tensor) or loaded[name].dtype == param.dtype:
                     loaded[name] = values[name]
 
-    def _state(self, key: str, param: torch.Tensor) -> Any:
+    def _state(self, key: str, param: torch.Tensor, group: dict[str, Any]) -> Any:
         made: dict[str, torch.Tensor] = {}
         old = self.optimizer.state.get(param, {})
         saved_param = self._saved_param(key)
+        fresh = functools.cache(lambda: {} if self.owns else _fresh_state(self.optimizer, group, local(param)))
 
         def fetch(name: str, where: Where) -> torch.Tensor:
             if where[-1] in NUMPY_TAGS:
@@ -86,12 +91,27 @@ class OptimizerLoad:
                 stored = self.reader.catalog.tensors[name]
                 follows = saved_param is not None and stored.dtype == saved_param.dtype and where[-1] not in _COUNTERS
                 blank = self._blank(param, stored, param.dtype if follows else stored.dtype, where[-1])
+                if stored.packed:
+                    made[name] = self._unpack(name, blank, lambda: fresh().get(where[0]) if len(where) == 1 else None)
+                    return made[name]
                 if len(where) == 1 and _same_layout(old.get(where[0]), blank):
                     blank = old[where[0]]  # or both states would be in memory at once
                 made[name] = fill(blank, functools.partial(self.reader.read, name))
             return made[name]
 
         return self.reader.value(self._entry(key), fetch)
+
+    def _unpack(self, name: str, blank: torch.Tensor, fresh: Callable[[], object]) -> torch.Tensor:
+        """A part that one rank stored comes back as it was. Another takes the form that the optimizer gives it."""
+        boxes, part = list(held(blank)), local(blank)
+        if len(boxes) == 1 and (exact := self.reader.packed_box(name, boxes[0])) is not None:
+            part = exact.to(part.device)
+        else:
+            fill(blank, functools.partial(self.reader.read, name))
+            if isinstance(form := fresh(), torch.Tensor) and form.shape == part.shape and not form.is_sparse:
+                form.copy_(part)
+                part = form
+        return placed_like(blank, part) if isinstance(blank, DTensor) else part
 
     def _blank(self, param: torch.Tensor, stored: manifest.Stored, dtype: torch.dtype, name: object) -> torch.Tensor:
         shape, rows = stored.grid.shape, local(param)
@@ -108,8 +128,25 @@ class OptimizerLoad:
         return torch.empty(shape, dtype=dtype, device=rows.device)
 
 
-def _same_layout(old: object, new: torch.Tensor) -> bool:
+def _fresh_state(optimizer: Optimizer, group: dict[str, Any], shard: torch.Tensor) -> dict[str, Any]:
+    """The state that the optimizer makes for such a shard, learned from a step on zeros. Its size decides the form."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # a trainer's wrapper
+        optimizer = inner
+    param = torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)
+    param.grad = torch.zeros_like(param)
+    options = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in group.items()}
+    trial = _torch.optimizer_of_groups(optimizer, [options | {"params": [param]}], pre_hooks=False)
+    trial.state = collections.defaultdict(dict)
+    devices = [] if shard.is_cpu else [shard.device]  # stochastic rounding must not move the generator
+    with torch.random.fork_rng(devices, device_type=shard.device.type), torch.compiler.set_stance("force_eager"):
+        trial.step()
+    state: dict[str, Any] = trial.state[param]
+    return state
+
+
+def _same_layout(old: Any, new: torch.Tensor) -> bool:
     def layout(tensor: Any) -> tuple[object, ...]:
         return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), getattr(tensor, "placements", None)
 
-    return type(old) is type(new) and layout(old) == layout(new)
+    alike = isinstance(old, torch.Tensor) and type(old) is type(new) and layout(old) == layout(new)
+    return alike and is_dense(packed.part_of(old))

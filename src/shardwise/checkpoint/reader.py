@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint import manifest
+from shardwise.checkpoint import manifest, packed
 from shardwise.checkpoint.folder import is_checkpoint, was_committed
 from shardwise.checkpoint.foreign import refuse_torch_checkpoint
-from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, piece_name, understanding
+from shardwise.checkpoint.manifest import Catalog, Manifest, Stored, packed_entry, piece_name, understanding
 from shardwise.checkpoint.tensorfile import DamageError, TensorFile, damaged, stored_as
 from shardwise.checkpoint.values import Where, decode
 from shardwise.engine import Box
@@ -39,6 +39,7 @@ class Reader:
         self.ranks = len(self.manifest.headers)
         self.catalog = self.manifest.catalog
         self._files: dict[int, TensorFile] = {}
+        self._owns: dict[int, Catalog] = {}  # of the ranks whose packed boxes have been read
         self._small: dict[str, torch.Tensor] = {}
 
     def file(self, rank: int) -> TensorFile:
@@ -52,8 +53,9 @@ class Reader:
         for job in range(part, max(parts, self.ranks), parts):
             rank = job % self.ranks
             file = self.file(rank)
-            self._check_backed(self.manifest.catalog, rank)
-            self._check_backed(self._own(rank), rank)
+            own = self._own(rank)
+            self._check_backed(self.manifest.catalog, own, rank)
+            self._check_backed(own, own, rank)
             if data:  # with more readers than files, several share a file
                 file.verify(list(file.records)[job // self.ranks :: len(range(rank, parts, self.ranks)) or 1])
             del self._files[rank]  # thousands of headers would add up
@@ -72,15 +74,42 @@ class Reader:
         return None
 
     def read(self, name: str, box: Box, out: torch.Tensor) -> None:
-        dtype, grid, _ = self.catalog.tensors[name]
-        for piece, rank in grid.touching(box):
-            if (part := piece.overlap(box)) is not None:
-                self.file(rank).read(piece_name(name, piece), part.inside(piece), part.inside(box).of(out), dtype)
+        self._read(name, self.catalog.tensors[name], box, out)
+
+    def _read(self, name: str, stored: Stored, box: Box, out: torch.Tensor) -> None:
+        for piece, rank in stored.grid.touching(box):
+            if (part := piece.overlap(box)) is None:
+                continue
+            source, target = part.inside(piece), part.inside(box).of(out)
+            if stored.packed:
+                target.copy_(source.of(packed.values_of(self._packed_box(name, piece, rank), stored.dtype)))
+            else:
+                self.file(rank).read(piece_name(name, piece), source, target, stored.dtype)
+
+    def packed_box(self, name: str, box: Box) -> torch.Tensor | None:
+        """A box of a packed tensor in the form that it had, if one rank stored exactly that box."""
+        piece, rank = next(self.catalog.tensors[name].grid.touching(box))
+        return self._packed_box(name, box, rank) if piece == box else None
+
+    def _packed_box(self, name: str, box: Box, rank: int) -> torch.Tensor:
+        own = self._owns[rank] = self._owns.get(rank) or self._own(rank)
+
+        def fetch(inner: str, where: Where) -> torch.Tensor:
+            stored = own.tensors[inner]
+            tensor = torch.empty(stored.grid.shape, dtype=stored.dtype, device="cpu")
+            self._read(inner, stored._replace(packed=False), Box.whole(tensor.shape), tensor)
+            return tensor
+
+        with understanding(self.file(rank).path):
+            part = packed.put_together(decode(own.entries[packed_entry(name, box)], fetch))
+            if part.shape != box.shape:
+                raise ValueError(f"a box of {name} has the shape {tuple(part.shape)}")
+            return part
 
     def whole(self, name: str, where: Where = ()) -> torch.Tensor:
         """A tensor on the CPU. One that is named twice is made once, so memory never exceeds the files."""
         if name not in self._small:
-            dtype, grid, _ = self.catalog.tensors[name]
+            dtype, grid, *_ = self.catalog.tensors[name]
             self._small[name] = torch.empty(grid.shape, dtype=dtype, device="cpu")
             self.read(name, Box.whole(grid.shape), self._small[name])
         return self._small[name]
@@ -111,10 +140,11 @@ class Reader:
                 raise ValueError("its own tensors lie in other files")
             return own
 
-    def _check_backed(self, catalog: Catalog, rank: int) -> None:
+    def _check_backed(self, catalog: Catalog, own: Catalog, rank: int) -> None:
         file = self.file(rank)
-        for name, (dtype, grid, _) in catalog.tensors.items():
+        for name, (dtype, grid, _, is_packed) in catalog.tensors.items():
             for box in grid.held_by(rank):
                 record = file.records.get(piece_name(name, box))
-                if record is None or record[:2] != stored_as(dtype, box.shape):
+                plain = record is not None and record[:2] == stored_as(dtype, box.shape)
+                if not (packed_entry(name, box) in own.entries if is_packed else plain):
                     raise damaged(self.path / manifest.NAME, f"{file.path} does not hold {name} as it is described")

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardwise.checkpoint import manifest
+from shardwise import _torch
+from shardwise.checkpoint import manifest, packed
 from shardwise.checkpoint.about import about
 from shardwise.checkpoint.grid import Grid, grid_of
-from shardwise.checkpoint.manifest import Catalog, Stored, dumps, piece_name
+from shardwise.checkpoint.manifest import Catalog, Stored, dumps, packed_entry, piece_name
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.state import MEMBERS, Subjects, listing, ownership, plain_key
+from shardwise.checkpoint.storable import check_tensor
 from shardwise.checkpoint.tensorfile import checksum, checksum_of, is_dense
-from shardwise.checkpoint.values import Where, describe, encode
-from shardwise.engine import held, local
+from shardwise.checkpoint.values import Where, encode
+from shardwise.engine import held
 from shardwise.errors import CheckpointError
 
 
@@ -39,6 +41,8 @@ def take(subjects: Subjects, extra: Any, ranks: Ranks) -> Snapshot:
     with ranks.step():
         mine = _Entries(ranks)
         mine.collect(subjects, extra)
+    mine.mark_packed(set().union(*ranks.share(mine.not_plain())))  # an optimizer may quantise only some ranks' parts
+    with ranks.step():
         prints = {entry: mine.fingerprint(entry) for entry in mine.catalog.entries}
     first_prints, first_sharded, first = ranks.first((prints, mine.sharded(), mine.catalog.to_json()))
     with ranks.step():
@@ -59,6 +63,8 @@ def take(subjects: Subjects, extra: Any, ranks: Ranks) -> Snapshot:
     with ranks.step():
         own = mine.part([entry for entry in prints if prints[entry] != known[entry]])
         own.tensors = {name: stored for name, stored in own.tensors.items() if not stored.distributed}
+        own.entries |= (boxes := mine.packed_boxes(common, own)).entries
+        own.tensors |= boxes.tensors
         pieces = mine.pieces(common) | mine.pieces(own)
         if own.entries:
             pieces[manifest.OWN] = torch.frombuffer(bytearray(dumps(own.to_json())), dtype=torch.uint8)
@@ -91,28 +97,28 @@ class _Entries:
                 self._add(f"models/{name}/{plain_key(key)}", value)
         for name, groups in subjects.groups(states).items():
             optimizer = subjects.optimizers[name]
-            packed = optimizer.state_dict()
-            rest, saved_groups = dict(packed["state"]), []
-            for group, params in zip(packed["param_groups"], groups, strict=True):
+            saved = optimizer.state_dict()
+            rest, saved_groups = dict(saved["state"]), []
+            for group, params in zip(saved["param_groups"], groups, strict=True):
                 saved_groups.append({k: v for k, v in group.items() if k not in MEMBERS} | {"params": list(params)})
                 for index, key in zip(group["params"], params, strict=True):
                     if state := rest.pop(index, None):
-                        self._add(f"optimizers/{name}/{key}", state, shared=False)
+                        self._add(f"optimizers/{name}/{key}", state, shared=False, may_pack=True)
                         if ownership(optimizer):
                             self._sole.add(f"optimizers/{name}/{key}")
             # Optimizers of other libraries add keys. ByOwner's describes these ranks, and would mislead others.
-            added = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "owned")}
+            added = {k: v for k, v in saved.items() if k not in ("state", "param_groups", "owned")}
             summary = {"class": type(optimizer).__name__, "groups": saved_groups, "state": rest, "added": added}
             self._add(f"optimizers/{name}", summary, shared=False)
         self._add("extra", extra, shared=False)
 
-    def _add(self, entry: str, value: Any, *, shared: bool = True) -> None:
+    def _add(self, entry: str, value: Any, *, shared: bool = True, may_pack: bool = False) -> None:
         names = self._names if shared else {}
         uses = self._uses[entry] = []
 
         def store(tensor: torch.Tensor, where: Where) -> str:
             if id(tensor) not in names:
-                _check_storable(tensor, where)
+                check_tensor(tensor, where, may_pack)
                 name = "/".join(map(str, where))
                 while name in self._live:
                     name += "'"
@@ -132,9 +138,31 @@ class _Entries:
             return Stored(tensor.dtype, grid_of(tensor, self.ranks.members, self._turns[tensor.shape]), True)
         return Stored(tensor.dtype, Grid.whole(tensor.shape, self.ranks.rank), False)
 
+    def not_plain(self) -> list[str]:
+        return [name for name, tensor in self._live.items() if not is_dense(packed.part_of(tensor))]
+
+    def mark_packed(self, names: set[str]) -> None:
+        for name in names & self._live.keys():
+            stored = self.catalog.tensors[name]
+            dtype = torch.float32 if stored.distributed else stored.dtype  # the ranks' parts may differ in it
+            self.catalog.tensors[name] = stored._replace(dtype=dtype, packed=True)
+
+    def packed_boxes(self, *catalogs: Catalog) -> Catalog:
+        """The boxes of packed tensors that the catalogs expect from this rank, as entries."""
+        parts = {
+            packed_entry(name, box): (self._live[name], box)
+            for catalog in catalogs
+            for name, stored in catalog.tensors.items()
+            for box in (stored.grid.held_by(self.ranks.rank) if stored.packed else ())
+        }
+        for entry, (tensor, box) in parts.items():
+            part = packed.part_of(tensor)
+            self._add(entry, held(tensor)[box] if is_dense(part) else packed.take_apart(part), shared=False)
+        return self.part(list(parts))
+
     def sharded(self) -> dict[str, str]:
         return {
-            name: f"{tensor.dtype} {tuple(tensor.shape)} {tensor.placements} {tensor.device_mesh.shape}"
+            name: f"{self.catalog.tensors[name].dtype} {tuple(tensor.shape)} {tensor.placements} {tensor.device_mesh.shape}"
             for name, tensor in self._live.items()
             if isinstance(tensor, DTensor)
         }
@@ -143,7 +171,8 @@ class _Entries:
         if self.ranks.size == 1 or entry in self._sole:
             return str(self.ranks.rank)
         plain = [tensor for name in self._uses[entry] if not isinstance(tensor := self._live[name], DTensor)]
-        contents = [(str(tensor.dtype), tensor.shape, checksum_of(tensor.detach())) for tensor in plain]
+        arrays = [leaf for leaf in _torch.tree_leaves(list(map(packed.take_apart, plain))) if torch.is_tensor(leaf)]
+        contents = [(str(array.dtype), array.shape, checksum_of(array)) for array in arrays]
         return checksum(dumps([self.catalog.entries[entry], contents]))
 
     def part(self, entries: list[str]) -> Catalog:
@@ -154,19 +183,7 @@ class _Entries:
         """The boxes that `catalog` expects in this rank's file."""
         pieces: dict[str, torch.Tensor] = {}
         for name, stored in catalog.tensors.items():
-            if boxes := stored.grid.held_by(self.ranks.rank):
+            if not stored.packed and (boxes := stored.grid.held_by(self.ranks.rank)):
                 views = held(self._live[name])
                 pieces |= {piece_name(name, box): views[box] for box in boxes}
         return pieces
-
-
-def _check_storable(tensor: torch.Tensor, where: Where) -> None:
-    if isinstance(tensor, DTensor) and where[0] == "extra":
-        problem = "is a DTensor. Pass its module beside the model, as in {'model': model, 'ema': ema}, or make it whole"
-    elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        problem = "has no value yet. Initialise or load it first"
-    elif not is_dense(local(tensor)):
-        problem = "is sparse, quantised or otherwise no plain array, which safetensors cannot hold. Make it one"
-    else:
-        return
-    raise CheckpointError(f"{describe(where)} {problem}.")

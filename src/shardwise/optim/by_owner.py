@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from shardwise.engine import Coordinator, Router, coordinator_for, full_bytes
+from shardwise.engine import Coordinator, Router, coordinator_for, full_bytes, is_bitsandbytes, local
 from shardwise.errors import RankError, ShardingError
 from shardwise.optim.rounds import Rounds, choose_owners
 
@@ -40,6 +40,8 @@ class ByOwner(Optimizer):
         params: Parameters, named parameters or groups, as for any optimizer, in the same order on every rank.
         **options: The optimizer's own.
     """
+
+    _casts_its_own_way = False  # whether loading must go through the optimizer's own `load_state_dict`
 
     def __init__(self, optimizer_class: Callable[..., Optimizer], params: ParamsT, **options: Any) -> None:
         if isinstance(optimizer_class, Optimizer) or not callable(optimizer_class):
@@ -92,6 +94,7 @@ class ByOwner(Optimizer):
             self._given.append(_options(group))
             group.update({k: v for k, v in _options(complete).items() if not (isinstance(v, Tensor) and v.is_meta)})
         self.defaults = trial.defaults
+        self._casts_its_own_way = is_bitsandbytes(trial)
         self._rank, self._loads = 0 if coordinator is None else coordinator.rank, self._loads or [0] * size
         params = [param for group in groups for param in group["params"]]
         for trains in (True, False):  # frozen ones are spread too, in case they thaw, but weigh nothing
@@ -184,8 +187,8 @@ class ByOwner(Optimizer):
         """Load what this rank saved, or take this rank's part of an unsharded optimizer's state."""
         params = self._params()
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        mine = {key: param for key, param in zip(keys, params, strict=False) if self.owns(param)}
         if len(keys) == len(params):  # otherwise torch says what is wrong
-            mine = {key: param for key, param in zip(keys, params, strict=True) if self.owns(param)}
             filled = {key for key, state in state_dict["state"].items() if state}
             if "owned" in state_dict:
                 fits = [keys[i] for i in state_dict["owned"]] in (list(mine), keys)
@@ -200,9 +203,22 @@ class ByOwner(Optimizer):
             state_dict = state_dict | {"state": {k: v for k, v in state_dict["state"].items() if k in mine}}
         super().load_state_dict(state_dict)
         self._workers.clear()
+        if self._casts_its_own_way:
+            self._load_through_workers({param: state_dict["state"].get(key) for key, param in mine.items()})
+
+    def _load_through_workers(self, states: dict[Tensor, Any]) -> None:
+        """torch casts all state to its parameter's dtype, which would spoil the bytes of an 8-bit optimizer."""
+        for given, group in zip(self._given, self.param_groups, strict=True):
+            for param in filter(states.get, group["params"]):
+                whole = torch.nn.Parameter(local(param).new_empty(()).expand(param.shape))
+                worker = self._class([given | {"params": [whole]}], **self._options)
+                worker.load_state_dict(
+                    {"state": {0: states[param]}, "param_groups": [_options(group) | {"params": [0]}]}
+                )
+                self.state[param] = worker.state[whole]
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_class", "_options", "_given", "_owners", "_rank", "_loads")
+        kept = ("_class", "_options", "_given", "_owners", "_rank", "_loads", "_casts_its_own_way")
         return super().__getstate__() | {name: getattr(self, name) for name in kept} | {"_workers": {}}
 
 

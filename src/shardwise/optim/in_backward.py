@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise import _torch
-from shardwise.engine import GradientConsumer, ShardedParam, sharded_param, successor
+from shardwise.engine import GradientConsumer, ShardedParam, is_bitsandbytes, sharded_param, successor
 from shardwise.errors import ShardingError
 from shardwise.optim.by_owner import ByOwner
 
@@ -185,6 +185,8 @@ def _check_fits(optimizer: Optimizer) -> None:
         raise TypeError(f"step_in_backward takes an optimizer, not a {name}.")
     if isinstance(optimizer, _NOT_ELEMENTWISE):
         problem = "needs whole tensors, and one rank cannot wait for the others during backward. Step it afterwards"
+    elif is_bitsandbytes(optimizer):
+        problem = "needs whole tensors. Use torchao's AdamW8bit, or step it after backward, through ByOwner"
     elif any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         problem = "wraps another optimizer, which would be stepped whole for each unit. Pass the inner one"
     elif any(group.get("max_grad_norm") for group in optimizer.param_groups):

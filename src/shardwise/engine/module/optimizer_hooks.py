@@ -3,6 +3,7 @@
 import itertools
 import operator
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.runtime.unshard import pinned
 from shardwise.errors import ShardingError
 
+STEP_OBSERVERS: list[Callable[[Optimizer], None]] = []  # called after each step of an optimizer of sharded parameters
+
+
+def is_bitsandbytes(optimizer: Optimizer) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
+
 
 @_torch.untraced
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -24,6 +31,12 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     units = {param.unit for param in params}
     if not units:
         return
+    if is_bitsandbytes(optimizer):
+        name = type(optimizer).__name__
+        raise ShardingError(
+            f"bitsandbytes' {name} works on whole tensors, and these parameters are sharded. Make it as "
+            f"shardwise.optim.ByOwner({name}, params, ...), or use torchao's AdamW8bit, which works on shards."
+        )
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
     if any(runtime.coordinators.of_mesh(mesh.device_mesh).joined for mesh in {unit.mesh for unit in units}):
@@ -66,6 +79,8 @@ def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     torch.autograd.graph.increment_version([param.tensor for param in stepped])
     for unit in () if _torch.in_backward() else {param.unit for param in stepped}:
         unit.publish_changes()
+    for observer in STEP_OBSERVERS if stepped else ():
+        observer(optimizer)
 
 
 def _sharded_params(optimizer: Optimizer) -> list[ShardedParam]:

@@ -1,0 +1,300 @@
+"""torchao's and bitsandbytes' optimizers. The fixture was written once, by `write_fixture`: never write it again."""
+
+import copy
+import functools
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import bitsandbytes
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchao import optim
+
+import shardwise
+from cases import Cases
+from checkpoint_support import files_of, flip
+from harness import run
+from parity import assert_same, average_gradients, weights
+from shardwise.cli import main
+from shardwise.engine import held
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2"
+KINDS = {optim.AdamW8bit: 0.04, optim.AdamW4bit: 0.25, optim.AdamWFp8: 0.07}  # rounding, as a share of the largest
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def build(dtype=torch.float32):
+    """On two ranks, torchao quantises the first matrix's state on both, the second's on one, and no bias's."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(256, 96), nn.Tanh(), nn.Linear(96, 127), nn.Tanh(), nn.Linear(127, 1)).to(dtype)
+
+
+def backprop(model, rank, index):
+    x = torch.randn(8, 256, generator=torch.Generator().manual_seed(100 * index + rank))
+    model(x.to(model[0].bias.dtype)).float().square().mean().backward()
+
+
+def train(model, optimizer, steps):
+    for index in steps:
+        torch.manual_seed(index)  # for stochastic rounding
+        backprop(model, dist.get_rank() if dist.is_initialized() else 0, index)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def train_plain(plain, optimizer, steps):
+    for index in steps:
+        for rank in range(dist.get_world_size()):
+            backprop(plain, rank, index)
+        average_gradients(plain, dist.get_world_size())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def parts(optimizer, name="exp_avg"):
+    moments = (optimizer.state[param][name] for param in optimizer.param_groups[0]["params"])
+    return [getattr(moment, "_local_tensor", moment) for moment in moments]
+
+
+def values(part):
+    return part.dequantize() if hasattr(part, "codes") else part
+
+
+def assert_resumes_exactly(folder, make_model, make_optimizer, background=False):
+    model = make_model()
+    optimizer = make_optimizer(model.parameters())
+    train(model, optimizer, range(2))
+    saving = shardwise.save(folder, model, optimizer, background=background)
+    train(model, optimizer, range(2, 4))
+    saving.wait()
+    twin = make_model()
+    twins = make_optimizer(twin.parameters())
+    for _ in range(2):  # the second time, it has state already
+        shardwise.load(folder, twin, twins)
+        train(twin, twins, range(2, 4))
+        for got, want in zip(twin.parameters(), model.parameters(), strict=True):
+            assert torch.equal(got.to_local(), want.to_local())
+    return optimizer, twins
+
+
+@case
+def torchao_resumes_exactly_on_the_same_ranks(device, folder):
+    for kind in KINDS:
+        old, new = assert_resumes_exactly(folder, lambda: shardwise.shard(build()), kind, kind is optim.AdamW4bit)
+        assert list(map(type, parts(new))) == list(map(type, parts(old)))
+        assert [hasattr(part, "codes") for part in parts(new)[:3]] == [True, False, dist.get_rank() == 0]
+        assert json.loads((folder / "manifest.json").read_text())["version"] == 2
+    assert_resumes_exactly(folder, lambda: shardwise.shard(build(), strategy="replicate"), optim.AdamW8bit)
+    by_owner = functools.partial(shardwise.optim.ByOwner, optim.AdamW8bit)
+    assert_resumes_exactly(folder, lambda: shardwise.shard(build()), by_owner)
+
+
+@case
+def bf16_with_stochastic_rounding_steps_in_backward_and_resumes(device, folder):
+    def make(params):
+        optimizer = optim.AdamW8bit(params, bf16_stochastic_round=True)
+        shardwise.optim.step_in_backward(optimizer)
+        return optimizer
+
+    assert_resumes_exactly(folder, lambda: shardwise.shard(build(torch.bfloat16)), make)
+
+
+@case
+def torchao_compiled_matches_unsharded_training(device, folder):
+    """Each shard is a whole number of blocks, so they are the blocks of the unsharded state."""
+    for in_backward in (False, True):
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(256, 32, bias=False))
+        model = shardwise.shard(copy.deepcopy(plain))
+        theirs, ours = (optim.AdamW8bit(one.parameters(), eps=0.1, lr=0.1) for one in (plain, model))
+        if in_backward:
+            shardwise.optim.step_in_backward(ours)
+        for index in range(2):
+            data = [torch.randn(4, 256, generator=torch.Generator().manual_seed(2 * index + rank)) for rank in (0, 1)]
+            plain(torch.cat(data)).square().mean().backward()
+            theirs.step()
+            # Dynamo and AOT autograd trace the step as they do for inductor, which needs a minute for its kernels.
+            with torch.compiler.set_stance("default", force_backend="aot_eager"):
+                model(data[dist.get_rank()]).square().mean().backward()
+                ours.step()
+            theirs.zero_grad()
+            ours.zero_grad()
+        assert_same(weights(model), weights(plain), 1e-4)
+        assert hasattr(parts(ours)[0], "codes")
+
+
+@case
+def bitsandbytes_works_by_owner_and_names_it_otherwise(device, folder):
+    kind = functools.partial(bitsandbytes.optim.AdamW8bit, eps=0.1, lr=0.01)
+    plain, model = build(), shardwise.shard(build())
+    theirs, ours = kind(plain.parameters()), shardwise.optim.ByOwner(kind, model.parameters())
+    train_plain(plain, theirs, range(1))
+    train(model, ours, range(1))
+    for index, state in enumerate([ours.state_dict, theirs.state_dict], 1):
+        ours.load_state_dict(copy.deepcopy(state()))
+        train_plain(plain, theirs, [index])
+        train(model, ours, [index])
+        assert_same(weights(model), weights(plain), 1e-4)
+    for dtype in (torch.float32, torch.bfloat16):
+        make = functools.partial(shardwise.optim.ByOwner, kind)
+        assert_resumes_exactly(folder, lambda dtype=dtype: shardwise.shard(build(dtype)), make)
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 1
+    with pytest.raises(shardwise.ShardingError, match=r"shardwise.optim.ByOwner\(AdamW8bit"):
+        train(model, kind(model.parameters()), [0])
+    with pytest.raises(shardwise.ShardingError, match="through ByOwner"):
+        shardwise.optim.step_in_backward(kind(model.parameters()))
+
+
+@case
+def sparse_state_of_a_plain_parameter_is_saved(device, folder):
+    def make():
+        model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 3))
+        return shardwise.shard(model, ignore=[model[0]]), torch.optim.SGD(model.parameters(), momentum=0.5)
+
+    (model, optimizer), (twin, twins) = make(), make()
+    model(torch.tensor([dist.get_rank(), 3, 3])).sum().backward()
+    optimizer.step()
+    shardwise.save(folder, model, optimizer)
+    shardwise.load(folder, twin, twins)
+    want, got = (parts(one, "momentum_buffer")[0] for one in (optimizer, twins))
+    assert got.is_sparse and torch.equal(got.to_dense(), want.to_dense())
+
+
+class Projector:
+    pass
+
+
+class Projecting(torch.optim.Optimizer):
+    def __init__(self, params, **options):
+        super().__init__(params, options)
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            self.state[param]["projector"] = self.defaults.get("kind", Projector)()
+
+
+class Converting(Projecting):
+    def state_dict(self):
+        saved = super().state_dict()
+        return saved | {"state": {index: {"projector": "its settings"} for index in saved["state"]}}
+
+
+@case
+def state_that_cannot_be_saved_is_refused_at_the_first_step(device, folder):
+    model = shardwise.shard(build())
+    with pytest.raises(shardwise.CheckpointError, match=r"state\['0.weight'\]\['projector'\] is a .*Projector"):
+        train(model, Projecting(model.parameters()), [0])
+    with pytest.raises(shardwise.CheckpointError, match=r"param_groups\[0\]\['kind'\]"):
+        train(model, Projecting(model.parameters(), kind=int), [0])
+    train(model, converting := Converting(model.parameters()), [0])
+    shardwise.save(folder, model, converting)
+    with mock.patch.dict(os.environ, SHARDWISE_CHECK_STATE="0"):
+        train(model, Projecting(model.parameters()), [0])
+
+
+def start(rank, world):
+    torch.compiler.set_stance("force_eager")
+    dist.init_process_group("gloo")
+
+
+SHARED = Cases(CASES, start, world=2, seconds=180)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test(name):
+    SHARED.verify(name)
+
+
+def moments(optimizer):
+    """For each moment, this rank's box and its values."""
+    return [
+        (box, values(part))
+        for name in ("exp_avg", "exp_avg_sq")
+        for param, part in zip(optimizer.param_groups[0]["params"], parts(optimizer, name), strict=True)
+        for box in list(held(param)) or [None]
+    ]
+
+
+def pass_on(rank, world, source, target):
+    """Load, or train if there is nothing to load, and save. Returns the moments of each kind of optimizer."""
+    found = []
+    for kind in KINDS:
+        model = shardwise.shard(build()) if world > 1 else build()
+        optimizer, fresh = kind(model.parameters()), kind(model.parameters())
+        with torch.compiler.set_stance("force_eager"), warnings.catch_warnings(action="error", category=UserWarning):
+            train(model, fresh, range(2))
+            if source:
+                random = torch.get_rng_state()
+                shardwise.load(source / kind.__name__, model, optimizer)
+                assert torch.equal(random, torch.get_rng_state())
+                assert list(map(type, parts(optimizer))) == list(map(type, parts(fresh)))
+            optimizer = optimizer if source else fresh
+            shardwise.save(target / kind.__name__, model, optimizer)
+            found.append(copy.deepcopy(moments(optimizer)))
+            train(model, optimizer, [2])
+    return found
+
+
+def joined(by_rank):
+    for of_kind in zip(*by_rank, strict=True):
+        yield [torch.cat([part for box, part in pieces if box]) for pieces in zip(*of_kind, strict=True)]
+
+
+def test_torchao_resumes_within_its_rounding_on_other_ranks(tmp_path):
+    two = run(pass_on, None, tmp_path / "2", world=2)
+    three = run(pass_on, tmp_path / "2", tmp_path / "3", world=3)
+    one = [pass_on(0, 1, tmp_path / "3", tmp_path / "1")]
+    for before, after in [(two, three), (three, one)]:
+        for rounding, wanted, found in zip(KINDS.values(), joined(before), joined(after), strict=True):
+            for want, got in zip(wanted, found, strict=True):
+                assert want.any()
+                torch.testing.assert_close(got, want, rtol=0, atol=rounding * want.abs().max().item())
+
+
+def fixture_state(model):
+    """On two ranks the first has quantised state, and the second too few elements for that."""
+    optimizer = optim.AdamW4bit(model.parameters(), lr=0.25)
+    (param,) = model.parameters()
+    moment = torch.linspace(0, 1, param.numel()).view(param.shape)
+    return optimizer, param, moment
+
+
+def write_fixture(rank, world, path):
+    model = shardwise.shard(nn.Embedding.from_pretrained(torch.ones(63, 128, dtype=torch.bfloat16), freeze=False))
+    optimizer, param, moment = fixture_state(model)
+    state = optimizer.state[param] = {"step": torch.tensor(7.0)}
+    for name in ("exp_avg", "exp_avg_sq"):
+        state[name] = optimizer._new_buffer(param, name == "exp_avg")
+        state[name]._local_tensor.copy_(moment.chunk(world)[rank])
+    shardwise.save(path, model, optimizer)
+
+
+def load_fixture(path):
+    model = nn.Embedding(63, 128, dtype=torch.bfloat16)
+    optimizer, param, moment = fixture_state(model)
+    shardwise.load(path, model, optimizer)
+    assert param.eq(1).all() and optimizer.state[param]["step"] == 7
+    for name in ("exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(parts(optimizer, name)[0].dequantize(), moment, rtol=0, atol=0.07)
+
+
+def test_a_checkpoint_of_version_2_loads_and_is_verified(tmp_path, capsys):
+    load_fixture(FIXTURE)
+    assert main(["checkpoint", "inspect", str(FIXTURE)]) == 0 and "AdamW4bit" in capsys.readouterr().out
+    with mock.patch.dict("sys.modules", {"torchao.optim.subclass_4bit": None}):
+        with pytest.raises(shardwise.CheckpointError, match="OptimState4bit, and loading imports nothing"):
+            load_fixture(FIXTURE)
+    flip(files_of(path := Path(shutil.copytree(FIXTURE, tmp_path / "copy")))[1])
+    with pytest.raises(shardwise.CheckpointError, match="damaged"):
+        load_fixture(path)
