@@ -265,6 +265,41 @@ def by_owner_steps_and_resumes(device, folder):
         train(plain, model, device, [theirs, ours], range(2, 3))
 
 
+def low_bit_optimizers_resume(device, folder):
+    """It needs torchao and bitsandbytes, and so is not among `PROGRAMS`."""
+    import bitsandbytes
+    from torchao import optim
+
+    def in_backward(params):
+        optimizer = optim.AdamW8bit(params, lr=0.01, eps=0.1)
+        shardwise.optim.step_in_backward(optimizer)
+        return optimizer
+
+    def build():
+        return nn.Sequential(nn.Linear(WIDTH, 3072, bias=False), nn.Tanh(), nn.Linear(3072, 6, bias=False))
+
+    def take_step(model, optimizer, index):
+        backprop(model, batch(dist.get_rank(), index).to(device))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    by_owner = functools.partial(shardwise.optim.ByOwner, bitsandbytes.optim.AdamW8bit, lr=0.01, eps=0.1)
+    for make in (in_backward, functools.partial(optim.AdamW4bit, lr=0.01, eps=0.1), by_owner):
+        (plain, model), (_, twin) = pair(device, build), pair(device, build)
+        ours, twins, theirs = make(model.parameters()), make(twin.parameters()), ADAMW(plain.parameters())
+        gradients_for(plain, model, device, 0)
+        for optimizer in (ours, theirs):  # a first step uses the moments before they are rounded
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_alike(model, plain)
+        shardwise.save(folder, model, ours)
+        shardwise.load(folder, twin, twins)
+        take_step(model, ours, 1)
+        take_step(twin, twins, 1)
+        for got, want in zip(twin.parameters(), model.parameters(), strict=True):
+            assert torch.equal(got.to_local(), want.to_local())
+
+
 @program
 def batch_norm_stays_in_full_precision_under_bf16(device, folder):
     def build():

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 import gpus
 import shardwise
 from cases import Cases
-from device_programs import PROGRAMS, assert_alike
+from device_programs import PROGRAMS, assert_alike, low_bit_optimizers_resume
 from harness import outcomes, run
 from parity import Layer, Stack, average_gradients, backprop, batch
 from shardwise.device import SideStream
@@ -141,6 +141,13 @@ def programs(world):
 @pytest.mark.parametrize("world", [1, 3])
 def test_a_program_matches_an_unsharded_model(world, name):
     programs(world).verify(name)
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_low_bit_optimizers_resume(world):
+    pytest.importorskip("torchao")
+    pytest.importorskip("bitsandbytes")
+    Cases({"it": low_bit_optimizers_resume}, gpus.start, world, after=gpus.synchronize, seconds=300).verify("it")
 
 
 def on_meshes(rank, world):

@@ -19,6 +19,7 @@ from torchao import optim
 import shardwise
 from cases import Cases
 from checkpoint_support import files_of, flip
+from device_programs import low_bit_optimizers_resume
 from harness import run
 from parity import assert_same, average_gradients, weights
 from shardwise.cli import main
@@ -124,7 +125,7 @@ def torchao_compiled_matches_unsharded_training(device, folder):
             data = [torch.randn(4, 256, generator=torch.Generator().manual_seed(2 * index + rank)) for rank in (0, 1)]
             plain(torch.cat(data)).square().mean().backward()
             theirs.step()
-            # Dynamo and AOT autograd trace the step as they do for inductor, which needs a minute for its kernels.
+            # Dynamo and AOT autograd trace the step as they do for inductor, whose kernels are slow to build.
             with torch.compiler.set_stance("default", force_backend="aot_eager"):
                 model(data[dist.get_rank()]).square().mean().backward()
                 ours.step()
@@ -203,9 +204,13 @@ def state_that_cannot_be_saved_is_refused_at_the_first_step(device, folder):
         train(model, Projecting(model.parameters()), [0])
 
 
+case(low_bit_optimizers_resume)
+
+
 def start(rank, world):
     torch.compiler.set_stance("force_eager")
     dist.init_process_group("gloo")
+    return torch.device("cpu")
 
 
 SHARED = Cases(CASES, start, world=2, seconds=180)

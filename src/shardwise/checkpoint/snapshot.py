@@ -162,9 +162,9 @@ class _Entries:
 
     def sharded(self) -> dict[str, str]:
         return {
-            name: f"{self.catalog.tensors[name].dtype} {tuple(tensor.shape)} {tensor.placements} {tensor.device_mesh.shape}"
-            for name, tensor in self._live.items()
-            if isinstance(tensor, DTensor)
+            name: f"{stored.dtype} {tuple(tensor.shape)} {tensor.placements} {tensor.device_mesh.shape}"
+            for name, stored in self.catalog.tensors.items()
+            if isinstance(tensor := self._live[name], DTensor)
         }
 
     def fingerprint(self, entry: str) -> str:
