@@ -26,8 +26,9 @@ from shardwise.engine.layout.placements import (
 )
 from shardwise.engine.module.casts import Cast
 from shardwise.engine.module.gathered import serve_gathers, unshard_manually, unsharded_weights
+from shardwise.engine.module.low_bit_optimizers import is_bitsandbytes
 from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState, module_state, states_in, units_of
-from shardwise.engine.module.optimizer_hooks import STEP_OBSERVERS, is_bitsandbytes
+from shardwise.engine.module.optimizer_hooks import STEP_OBSERVERS
 from shardwise.engine.module.state_dict import OPTIMIZER_COUNTERS, full_tensors, shard_like
 from shardwise.engine.module.wrappers import unwrap_methods, wrap_methods
 from shardwise.engine.params import (

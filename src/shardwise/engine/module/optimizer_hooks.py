@@ -12,6 +12,7 @@ from torch.optim.optimizer import Optimizer
 from shardwise import _torch
 from shardwise.engine.comm.gradients import honour_zero_grad
 from shardwise.engine.layout.placements import local
+from shardwise.engine.module.low_bit_optimizers import prepare_low_bit
 from shardwise.engine.module.state_dict import fit_loaded_state
 from shardwise.engine.params import ShardedParam, sharded_param, successor
 from shardwise.engine.runtime.runtime import runtime
@@ -21,22 +22,13 @@ from shardwise.errors import ShardingError
 STEP_OBSERVERS: list[Callable[[Optimizer], None]] = []  # called after each step of an optimizer of sharded parameters
 
 
-def is_bitsandbytes(optimizer: Optimizer) -> bool:
-    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
-
-
 @_torch.untraced
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = _sharded_params(optimizer)
     units = {param.unit for param in params}
     if not units:
         return
-    if is_bitsandbytes(optimizer):
-        name = type(optimizer).__name__
-        raise ShardingError(
-            f"bitsandbytes' {name} works on whole tensors, and these parameters are sharded. Make it as "
-            f"shardwise.optim.ByOwner({name}, params, ...), or use torchao's AdamW8bit, which works on shards."
-        )
+    prepare_low_bit(optimizer)
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
     if any(runtime.coordinators.of_mesh(mesh.device_mesh).joined for mesh in {unit.mesh for unit in units}):
