@@ -112,6 +112,23 @@ def bf16_with_stochastic_rounding_steps_in_backward_and_resumes(device, folder):
 
 
 @case
+def replicas_round_alike_whatever_their_seeds(device, folder):
+    model = shardwise.shard(build(torch.bfloat16), strategy="replicate")
+    optimizer = optim.AdamW8bit(model.parameters(), bf16_stochastic_round=True)
+    random = torch.manual_seed(dist.get_rank()).get_state()
+    for index in range(4):
+        if index == 2:
+            shardwise.optim.step_in_backward(optimizer)
+        backprop(model, dist.get_rank(), index)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.equal(torch.get_rng_state(), random)
+    mine = torch.cat([param.to_local().detach().flatten().float() for param in model.parameters()])
+    dist.broadcast(first := mine.clone(), 0)
+    assert torch.equal(mine, first)
+
+
+@case
 def torchao_compiled_matches_unsharded_training(device, folder):
     """Each shard is a whole number of blocks, so they are the blocks of the unsharded state."""
     for in_backward in (False, True):

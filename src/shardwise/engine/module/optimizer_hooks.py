@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer
 from shardwise import _torch
 from shardwise.engine.comm.gradients import honour_zero_grad
 from shardwise.engine.layout.placements import local
-from shardwise.engine.module.low_bit_optimizers import prepare_low_bit
+from shardwise.engine.module.low_bit_optimizers import finish_low_bit, prepare_low_bit
 from shardwise.engine.module.state_dict import fit_loaded_state
 from shardwise.engine.params import ShardedParam, sharded_param, successor
 from shardwise.engine.runtime.runtime import runtime
@@ -28,7 +28,7 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     units = {param.unit for param in params}
     if not units:
         return
-    prepare_low_bit(optimizer)
+    prepare_low_bit(optimizer, params)
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
     if any(runtime.coordinators.of_mesh(mesh.device_mesh).joined for mesh in {unit.mesh for unit in units}):
@@ -71,6 +71,7 @@ def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     torch.autograd.graph.increment_version([param.tensor for param in stepped])
     for unit in () if _torch.in_backward() else {param.unit for param in stepped}:
         unit.publish_changes()
+    finish_low_bit(optimizer)
     for observer in STEP_OBSERVERS if stepped else ():
         observer(optimizer)
 
