@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.errors import ShardingError
@@ -220,8 +219,8 @@ class SideStream(CommStream):
         if (borrower := self.current()) != owner:
             borrower.wait_stream(owner)
             for tensor in _torch.tree_leaves(tensors):
-                if not tensor.is_cpu:
-                    (_torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor).record_stream(borrower)
+                for plain in () if tensor.is_cpu else getattr(tensor, "shardwise_payloads", [tensor]):
+                    _torch.local_or_self(plain).record_stream(borrower)
 
 
 def _streams_of(device: torch.device) -> Any:

@@ -27,6 +27,10 @@ local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # a DTensor'
 cut_of: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape")
 
 
+def local_or_self(tensor: Tensor) -> Tensor:
+    return local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def dtensor_handlers() -> dict[Any, Callable[[Any, Sequence[Any], dict[str, Any]], Any]]:
     """The functions that take the place of DTensor's dispatch, by operator."""
     return DTensor._op_dispatcher._custom_op_handlers  # type: ignore[return-value]

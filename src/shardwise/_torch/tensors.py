@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import copyreg
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
@@ -54,6 +55,29 @@ def hollow(
 ) -> Tensor:
     """An instance of a tensor subclass with metadata and no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+def inner_tensors(tensor: Tensor) -> list[str]:
+    """The attributes that hold a wrapper subclass's tensors. Any other tensor has none."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return list(flatten()[0]) if flatten else []
+
+
+def rewrapped(
+    like: Tensor,
+    inner: Mapping[str, Tensor | None],
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    """A copy of a wrapper subclass around other tensors. `__tensor_unflatten__` may ignore a new shape."""
+    view = (like.stride(), int(like.storage_offset())) if shape is None else ()
+    twin = hollow(type(like), like.shape if shape is None else shape, dtype or like.dtype, device or like.device, *view)
+    slots = {name: getattr(like, name) for name in cast(Any, copyreg)._slotnames(type(like)) if hasattr(like, name)}
+    for name, value in {**vars(like), **slots, **inner}.items():
+        if not name.startswith("shardwise_"):
+            setattr(twin, name, value)
+    return twin
 
 
 def restride_hollow(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 from shardwise.checkpoint.about import class_name
 from shardwise.checkpoint.lazy import computed, dense
 from shardwise.checkpoint.optional import require
+from shardwise.checkpoint.quantised import was_conv1d
 from shardwise.checkpoint.state import listing, plain_key, state_of
 from shardwise.engine import STATE_ATTRIBUTE
 from shardwise.errors import CheckpointError
@@ -117,16 +118,30 @@ def _unwrapped(layer: nn.Module, value_of: Callable[[torch.Tensor], torch.Tensor
 
 def _plain_copy(module: nn.Module, value_of: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
     """A module like this one as it was before sharding, with other tensors."""
-    twin = object.__new__(type(module))
+    twin = object.__new__(_unquantised_class(type(module)))
     for name, value in vars(module).items():
         if name in ("_parameters", "_buffers"):
             wrap = functools.partial(nn.Parameter, requires_grad=False) if name == "_parameters" else torch.as_tensor
             value = {key: None if tensor is None else wrap(value_of(tensor)) for key, tensor in value.items()}
         elif name == "_modules":
             value = {key: None if child is None else _plain_copy(child, value_of) for key, child in value.items()}
-        elif name == STATE_ATTRIBUTE or hasattr(value, "shardwise_wrapper"):
+        elif name == STATE_ATTRIBUTE or hasattr(value, "shardwise_wrapper") or getattr(value, "__self__", 0) is module:
             continue
         elif isinstance(value, list | dict | set):  # such as the list of merged adapters
             value = copy.copy(value)
         vars(twin)[name] = value
+    if type(twin) is not type(module) and hasattr(twin, "base_layer"):
+        vars(twin)["fan_in_fan_out"] = was_conv1d(twin.base_layer)
     return twin
+
+
+def _unquantised_class(kind: type[nn.Module]) -> type[nn.Module]:
+    """The weights are dequantised by now. PEFT's 4-bit layers would round the merged ones to 4 bits again."""
+    if kind.__module__.startswith("bitsandbytes.") and issubclass(kind, nn.Linear):
+        return nn.Linear
+    if not (kind.__module__.startswith("peft.") and kind.__module__.endswith(".bnb")):
+        return kind
+    plain: type[nn.Module] | None = getattr(require(kind.__module__.removesuffix("bnb") + "layer"), "Linear", None)
+    if plain is None:
+        raise CheckpointError(f"A {kind.__name__} cannot be merged into a quantised base. Export it as an adapter.")
+    return plain

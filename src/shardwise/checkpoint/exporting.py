@@ -18,13 +18,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.checkpoint import about, adapters, tensorfile
+from shardwise.checkpoint import about, adapters, quantised, tensorfile
 from shardwise.checkpoint.adapters import Weights
 from shardwise.checkpoint.fitting import misfits, refuse
 from shardwise.checkpoint.folder import make_folders, sync_folder
 from shardwise.checkpoint.gathering import gathering
 from shardwise.checkpoint.lazy import Lazy, read_slabs, reader
 from shardwise.checkpoint.optional import is_peft, is_pretrained, require
+from shardwise.checkpoint.parts import DESCRIPTION
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.saving import as_path
@@ -53,7 +54,7 @@ def export(
         path: A folder, which only rank 0 writes. An earlier export in it is replaced, and other files stay.
         model: Sharded or not. It is not changed.
         dtype: For the floating-point tensors. By default they keep their own.
-        merge: Write a PEFT model's base weights with the adapter merged into them.
+        merge: Write a PEFT model's base weights with the adapter merged into them. A quantised base is dequantised.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a path and then a module, not a {type(model).__name__}.")
@@ -65,7 +66,8 @@ def export(
             plan = _plan(model, gathering(state, ranks.coordinator), dtype, merge)
         _write(as_path(path), plan, ranks)
         with ranks.step():
-            plain = [key for key in plan.used if not isinstance(state[key], DTensor)] if ranks.size > 1 else []
+            used = plan.used & state.keys() if ranks.size > 1 else ()
+            plain = [key for key in used if not isinstance(state[key], DTensor)]
             sums = {key: tensorfile.checksum_of(state[key].detach()) for key in plain}
         first = ranks.first(sums)
         told = ranks.share([key for key in first if sums.get(key) != first[key]])
@@ -80,6 +82,7 @@ def export_checkpoint(path: Path, source: Reader, name: str, dtype: torch.dtype 
     weights: Weights = {key: lazy(it[0], it[1].dtype, it[1].grid.shape) for key, it in found.items() if it}
     model = about.rebuild(source.value(f"about/{name}"))
     if model is not None:
+        weights = quantised.dequantised(weights, model)
         state = {key: value for key, value in state_of(model).items() if torch.is_tensor(value)}
         problems = misfits(state, {key: tuple(tensor.shape) for key, tensor in weights.items()})
         refuse(source.path, problems, "The model is not what its config describes. Call shardwise.export on it.")
@@ -120,6 +123,7 @@ def _plan(model: Any, weights: Weights, dtype: torch.dtype | None, merge: bool) 
             "The model is no PeftModel of a known base, so there is nothing to merge. Leave that out."
         )
     is_adapter = is_peft(model) and not merge
+    weights = quantised.for_export(weights, model, merge)
     weights, used = _watched(weights)
     needed = _needed(model, weights, merge)
     exact: list[str] = []
@@ -136,8 +140,9 @@ def _plan(model: Any, weights: Weights, dtype: torch.dtype | None, merge: bool) 
     if is_pretrained(model):
         weights, write_configs, exact = _as_pretrained(model, weights, dtype)
     dtypes = {key: tensor.dtype for key, tensor in weights.items()}
+    packed = quantised.four_bit_keys(weights)
     for key in dtypes:
-        castable = dtypes[key].is_floating_point and dtypes[key] != tensorfile.DTYPES["F4"]
+        castable = dtypes[key].is_floating_point and dtypes[key] != tensorfile.DTYPES["F4"] and key not in packed
         if dtype and castable and not any(re.search(pattern, key) for pattern in exact):
             dtypes[key] = dtype
     if odd := [f"{key} ({kind})" for key, kind in dtypes.items() if kind not in tensorfile.DTYPES.values()]:
@@ -174,7 +179,7 @@ def _needed(model: Any, weights: Weights, merge: bool) -> list[str]:
         keys = adapters.trained_adapter_keys(model)
     elif merge:
         base = set(map(id, tensors_of(model.get_base_model())))
-        keys = [key for key, value in state_of(model).items() if id(value) in base]
+        keys = [key for key, value in state_of(model).items() if id(value) in base and key in weights]
     left_out = getattr(model, "_keys_to_ignore_on_save", None) or ()  # a PeftModel gives its base's
     return [
         key for key in keys if weights[key].numel() and key.removeprefix("base_model.model." * merge) not in left_out
@@ -187,7 +192,10 @@ def _as_pretrained(
     """The weights as the model's files have them, the writer of its configs, and the patterns that stay in fp32."""
     config = copy.deepcopy(model.config)
     config.architectures = [about.class_name(model)]
-    floating = (weights[key].dtype for key in state_of(model) if key in weights and weights[key].is_floating_point())
+    unpacked = weights.keys() - quantised.four_bit_keys(weights)
+    floating = (weights[key].dtype for key in state_of(model) if key in unpacked and weights[key].is_floating_point())
+    if quantised.is_four_bit_config(config) and not any(DESCRIPTION in key for key in weights):
+        del config.quantization_config
     config.dtype = dtype or next(floating, None) or next(iter(weights.values())).dtype
     parts = [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]
     ties = {target: source for target, source in model.all_tied_weights_keys.items() if target in weights}

@@ -48,9 +48,12 @@ def refuse(source: object, problems: Iterable[str], fix: str) -> None:
 
 
 def fill(tensor: torch.Tensor, read: Read) -> torch.Tensor:
-    """Read this rank's boxes of `tensor` into the memory that it has."""
+    """Read this rank's boxes of `tensor` into the memory that it has. Returns it, or the weight it is a part of."""
     for box, view in held(tensor).items():
         read(box, view)
     written = [tensor, local(tensor)]  # reading into raw memory is not seen by autograd, nor by the engine
+    if param := getattr(tensor, "shardwise_part_of", lambda: None)():
+        param.extension.parts_changed(param.shard)
+        written.append(tensor := param.tensor)
     torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
     return tensor

@@ -14,7 +14,16 @@ from shardwise.checkpoint.fitting import fill, misfits, refuse
 from shardwise.checkpoint.optimizers import OptimizerLoad
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.reader import Reader
-from shardwise.checkpoint.state import Models, Optimizers, Subjects, listing, plain_key, state_of, tensors_of
+from shardwise.checkpoint.state import (
+    Models,
+    Optimizers,
+    Subjects,
+    listing,
+    load_computed,
+    plain_key,
+    state_of,
+    tensors_of,
+)
 from shardwise.engine import allocate, held, initialise
 from shardwise.errors import CheckpointError
 
@@ -137,12 +146,9 @@ class _ModelLoad:
 
     def run(self, blank: list[torch.Tensor]) -> list[torch.Tensor]:
         """Load, and return those of `blank` that are not stored: buffers that do not persist."""
-        state, done = state_of(self.model), set()
-        for key, value in state.items():
-            if plain_key(key) in self.others:
-                state[key] = self.others[plain_key(key)]
-            elif id(value) not in done:
+        done = set()
+        for key, value in state_of(self.model).items():
+            if plain_key(key) not in self.others and id(value) not in done:
                 done.add(id(fill(value, functools.partial(self.reader.read, self.sources[plain_key(key)]))))
-        if self.others:
-            self.model.load_state_dict(state)
+        load_computed(self.model, self.others)
         return [tensor for tensor in blank if id(tensor) not in done]

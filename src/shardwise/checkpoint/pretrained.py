@@ -1,5 +1,6 @@
 """A sharded `transformers` model straight from its files."""
 
+import copy
 import functools
 import inspect
 import json
@@ -14,12 +15,14 @@ import torch
 from torch import nn
 
 from shardwise.api import shard
+from shardwise.checkpoint import quantised
 from shardwise.checkpoint.about import about
 from shardwise.checkpoint.copies import check_copies
 from shardwise.checkpoint.fitting import prefix_hint, refuse
 from shardwise.checkpoint.lazy import Lazy, dense
 from shardwise.checkpoint.manifest import understanding
 from shardwise.checkpoint.optional import require
+from shardwise.checkpoint.parts import parts_of
 from shardwise.checkpoint.ranks import Ranks
 from shardwise.checkpoint.sources import (
     ADAPTER_BIN,
@@ -33,12 +36,14 @@ from shardwise.checkpoint.sources import (
     open_weights,
     warn_of_unused,
 )
-from shardwise.checkpoint.state import state_of, tensors_of
+from shardwise.checkpoint.state import plain_key, state_of, tensors_of
 from shardwise.checkpoint.weights import stream_into
+from shardwise.device import CPU
+from shardwise.engine import is_four_bit
 from shardwise.errors import CheckpointError
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
-_REFUSED = ("init", "device_map", "quantization_config", "gguf_file", "variant", "state_dict", "output_loading_info")
+_REFUSED = ("init", "device_map", "gguf_file", "variant", "state_dict", "output_loading_info")
 _DISTRIBUTING = ("tp_plan", "tp_size", "distributed_config")
 # In a config's JSON: where a copy lies and what wrote it, which may differ between equal models.
 _PROVENANCE = r'"\w*(name_or_path|_version|_commit_hash)": "[^"]*"'
@@ -68,7 +73,8 @@ def from_pretrained(
         peft: A PEFT config, to get a `PeftModel`. Only adapters that start from the weights, such as DoRA, need this:
             others may also be added to the sharded model.
         **options: Those of `shard`, and those of `transformers`' own `from_pretrained`: `dtype`, `revision`,
-            `attn_implementation`, `trust_remote_code`, changes to the config.
+            `attn_implementation`, `trust_remote_code`, changes to the config. With a 4-bit `BitsAndBytesConfig` as
+            `quantization_config`, the weights are quantised one at a time as they are read.
     """
     if refused := [name for name in _REFUSED if name in options]:
         raise TypeError(f"from_pretrained does not take `{refused[0]}`: it reads and places the weights itself.")
@@ -90,7 +96,8 @@ def from_pretrained(
     ranks = Ranks(tensors_of(model))
     with ranks.together("load pretrained weights"):
         check_copies(ranks, stored.files, stored.tensors, config)
-        stream_into(model, weights, ranks)
+        with quantised.computing_on(ranks.coordinator.device if ranks.coordinator else CPU):
+            stream_into(model, weights, ranks)
     return model
 
 
@@ -125,6 +132,7 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
     source = open_weights(name, **hub)
     remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", "auto")
+    quantisation = options.pop("quantization_config", None)
     if (config := options.pop("config", None)) is None:
         if find("config.json") is None:
             raise CheckpointError(f"{name} has no config.json. For a model of your own, use shardwise.load_weights.")
@@ -132,9 +140,12 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
             name, return_unused_kwargs=True, **remote, **hub, **options
         )
         options = {key: value for key, value in options.items() if key not in ("name_or_path", *_HUB_OPTIONS)}
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{name} is quantised, and its weights cannot be sharded. Use the unquantised model.")
+    quantizer, config = quantised.quantizer_for(name, config, quantisation)
     kind, config = _choose_class(transformers, model_class, config, remote)
+    tensors = source.tensors
+    if quantizer and quantizer.pre_quantized:  # transformers gets lazy stand-ins, which are never read
+        with torch.device("meta"):
+            tensors = quantised.dequantised(tensors, kind(copy.deepcopy(config)))
     if find("generation_config.json") is not None:
         options.setdefault("generation_config", transformers.GenerationConfig.from_pretrained(name, **hub))
     else:
@@ -143,7 +154,7 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
     model, report = kind.from_pretrained(
         None,
         config=config,
-        state_dict={key: tensor.clone() for key, tensor in source.tensors.items()},  # which it may write to
+        state_dict={key: tensor.clone() for key, tensor in tensors.items()},  # which it may write to
         dtype=dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -163,6 +174,8 @@ def _whole_model(name: str, model_class: Any, fresh: list[str], options: dict[st
         lines = (renamed or source.stray_hint()) + lines
     refuse(name, lines, fix)
     warn_of_unused(f"A {kind.__name__}", unused, "has no place for")
+    if quantizer:
+        quantised.quantise(model, quantizer, source.tensors)
     return model, source
 
 
@@ -222,8 +235,10 @@ _AUTO_CLASSES = {
 
 def _hollow_out(model: nn.Module) -> dict[str, torch.Tensor]:
     """Put meta parameters in place of the lazy ones, which are returned by key. Buffers are read now."""
-    keys = {id(value): key for key, value in state_of(model).items()}
-    weights: dict[str, torch.Tensor] = {}
+    state = state_of(model)
+    keys = {id(value): key for key, value in state.items()}
+    scales = {id(part) for param in model.parameters() for part in parts_of(param).values()}
+    weights = {plain_key(key): value for key, value in state.items() if id(value) in scales}
     replacements: dict[torch.Tensor, torch.Tensor] = {}
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     for path, tensor in ((path, tensor) for path, tensor in named if isinstance(tensor, Lazy)):
@@ -231,6 +246,8 @@ def _hollow_out(model: nn.Module) -> dict[str, torch.Tensor]:
             weights[keys.get(id(tensor), path)] = tensor
             blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             replacements[tensor] = nn.Parameter(blank, tensor.requires_grad)
+            if is_four_bit(tensor):
+                vars(replacements[tensor]).update(quantised.attributes_on_meta(tensor))
         elif tensor not in replacements:
             replacements[tensor] = dense(tensor)
         parent, _, name = path.rpartition(".")

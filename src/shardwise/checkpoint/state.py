@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise import _torch
+from shardwise.checkpoint.parts import DESCRIPTION, parts_of, with_parts
 from shardwise.engine import RUNTIME, CallKind
 from shardwise.errors import CheckpointError
 
@@ -119,11 +120,27 @@ def ownership(optimizer: Any) -> Callable[[torch.Tensor], bool] | None:
 
 
 def tensors_of(model: nn.Module) -> Iterator[torch.Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
+    parts = (part for param in model.parameters() for part in parts_of(param).values() if part is not param)
+    return itertools.chain(model.parameters(), model.buffers(), parts)
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
-    """The model's state dict, holding its own tensors: shards are not gathered, and tied ones are one object."""
+    """The model's state dict, holding its own tensors: shards are not gathered, and tied ones are one object.
+
+    A quantised weight is there as its plain parts.
+    """
+    return with_parts(_state_dict(model))
+
+
+def load_computed(model: nn.Module, values: Mapping[str, Any]) -> None:
+    """Load the entries that are not the model's own tensors, such as extra state. `values` has them by plain key."""
+    if all(DESCRIPTION in key for key in values):
+        return
+    state = {key: values.get(plain_key(key), value) for key, value in _state_dict(model).items()}
+    model.load_state_dict(state, strict=not any(DESCRIPTION in key for key in state))  # bitsandbytes takes none back
+
+
+def _state_dict(model: nn.Module) -> dict[str, Any]:
     token = shards_wanted.set(True)
     try:
         return dict(model.state_dict(keep_vars=True))

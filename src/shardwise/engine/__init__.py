@@ -32,6 +32,7 @@ from shardwise.engine.module.optimizer_hooks import STEP_OBSERVERS
 from shardwise.engine.module.state_dict import OPTIMIZER_COUNTERS, full_tensors, shard_like
 from shardwise.engine.module.wrappers import unwrap_methods, wrap_methods
 from shardwise.engine.params import (
+    Composite,
     MeshSpec,
     ParamGroup,
     Precision,
@@ -39,9 +40,14 @@ from shardwise.engine.params import (
     ShardedParam,
     TensorParallel,
     Unit,
+    follows_protocol,
+    inner_names,
+    is_four_bit,
     lowered,
+    scales_of,
     sharded_param,
     successor,
+    with_scales,
 )
 from shardwise.engine.runtime.final_gradients import GradientConsumer
 from shardwise.engine.runtime.gradient_hooks import move_hooks

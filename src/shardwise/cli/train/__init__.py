@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", default="text", metavar="NAME", help="the JSON field that holds the text (default: text)")
     add("--encoding", help="of a file that is neither UTF-8 nor UTF-16")
     add("--lora", type=at_least(1), nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank: 16)")
+    add("--quantize", choices=["4bit"], help="keep the frozen weights in 4 bits (QLoRA); needs --lora")
 
     add = parser.add_argument_group("how to train").add_argument
     add("--nproc", **count, help="ranks to start (default: one for each GPU, or 2 on the CPU)")
@@ -63,6 +64,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> None:
     """The mistakes that can be found before any rank starts."""
+    if args.quantize and not args.lora:
+        raise UsageError("--quantize freezes the weights, so only adapters can learn. Add --lora.")
+    if args.quantize and importlib.util.find_spec("bitsandbytes") is None:
+        raise UsageError("--quantize needs bitsandbytes. Install the extra `quant`: pip install 'shardwise[quant]'.")
     if args.model is not None:
         if args.data is None or args.out is None:
             raise UsageError("--model needs --data FILE to train on, and --out DIR for the result.")

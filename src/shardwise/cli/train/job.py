@@ -54,7 +54,7 @@ def _recipe(args: Namespace) -> Recipe:
         return ByteRecipe(args.seq_len)
     from shardwise.cli.train.pretrained import PretrainedRecipe
 
-    return PretrainedRecipe(args.model, args.seq_len, args.lora)
+    return PretrainedRecipe(args.model, args.seq_len, args.lora, args.quantize)
 
 
 def _corpus(args: Namespace, recipe: Recipe) -> Corpus:
@@ -77,7 +77,7 @@ def _claimed(args: Namespace, recipe: Recipe, corpus: Corpus) -> Iterator[None]:
     model = os.path.realpath(args.model) if args.model and os.path.isdir(args.model) else args.model
     settings = {"model": model, "lora": args.lora, "seed": args.seed, "seq-len": recipe.seq_len, "data": corpus.digest}
     with folder.exclusive(args.out):
-        folder.claim(args.out, settings)
+        folder.claim(args.out, settings | {"quantize": args.quantize})
         yield
 
 
@@ -139,10 +139,15 @@ def _progress(step: int, steps: int) -> tqdm:
 
 
 def _introduce(trainer: Trainer, name: str) -> None:
-    total, trained = (sum(p.numel() for p in group) for group in (trainer.model.parameters(), trainer.parameters))
+    total, trained = (sum(map(_count, group)) for group in (trainer.model.parameters(), trainer.parameters))
     size = f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters"
     ranks = f"{trainer.world} {trainer.device.type.upper()} rank{'s' * (trainer.world > 1)}"
     _say(f"Training {name} ({size}) on {ranks}, with {len(trainer.corpus):,} rows of data.")
+
+
+def _count(param: torch.Tensor) -> int:
+    """A 4-bit parameter has the shape of its packed bytes."""
+    return math.prod(getattr(param, "quant_state", param).shape)
 
 
 def _report(trainer: Trainer, out: Path | None) -> None:

@@ -26,14 +26,16 @@ class PretrainedRecipe:
     batch_size = 8
     sample_length = 32
 
-    def __init__(self, name: str, seq_len: int | None, lora: int | None) -> None:
+    def __init__(self, name: str, seq_len: int | None, lora: int | None, quantize: str | None = None) -> None:
         transformers.logging.set_verbosity_error()  # every rank would repeat its remarks
         transformers.logging.disable_progress_bar()
-        self.name, self.lora = name, lora
+        self.name, self.lora, self.quantize = name, lora, quantize
         self.lr = 3e-4 if lora else 5e-5
         config = _open(transformers.AutoConfig, name, "configuration")
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(config):
             raise UsageError(f"--model {name} is a {config.model_type} model. Give a causal language model.")
+        if getattr(config, "quantization_config", None) and not lora:
+            raise UsageError(f"--model {name} is quantised, so only adapters can learn. Add --lora.")
         self.config = config.get_text_config()
         self.tokenizer = _open(transformers.AutoTokenizer, name, "tokenizer")
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()):  # what transformers makes of no files
@@ -103,6 +105,14 @@ class PretrainedRecipe:
 
     def build(self, **shard_options: Any) -> nn.Module:
         drops_layers = bool(getattr(self.config, "layerdrop", 0))  # each rank drops its own
+        if self.quantize:
+            precision = shard_options.get("precision")
+            shard_options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=precision.compute if precision else torch.float32,
+            )
         model: nn.Module = shardwise.from_pretrained(
             self.name,
             model_class=transformers.AutoModelForCausalLM,

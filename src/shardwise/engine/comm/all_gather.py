@@ -28,7 +28,7 @@ class AllGather(Transfer[list[Tensor]]):
         self._gathered = []
         for param in group.params:
             shard, dtype = param.shard, param.dtype if stored_dtype else param.compute_dtype
-            payloads, metadata = param.extension.pre_all_gather(shard, param.layout, dtype)
+            payloads, metadata = param.extension.pre_all_gather(shard, param.layout, dtype, stored_dtype)
             tensors: list[Tensor] = []
             for payload in payloads:
                 view = self.unit.storage.views.get(param) if payload.shard is shard else None

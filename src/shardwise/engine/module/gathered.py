@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise import _torch
-from shardwise.engine.layout.placements import local
 from shardwise.engine.module.module_group import ModuleGroup
 from shardwise.engine.params import ParamGroup
 from shardwise.engine.runtime.runtime import ManualUnshard, runtime
@@ -104,11 +103,15 @@ def _write_back(unsharded: UnshardedUnit, label: str) -> None:
             if weight.shape != value.shape:  # the user may have assigned to `weight.data`
                 shape = list(weight.shape)
                 raise ShardingError(f"{param.name} was given the shape {shape}. Change shapes before sharding.")
-            full = local(weight).to(coordinator.device, value.dtype).contiguous()
-            if coordinator.size > 1 and full.numel():
-                dist.broadcast(full.view(-1).view(torch.uint8), coordinator.ranks[0], group=coordinator.process_group)
-            shard = param.layout.shard_of(full).to(param.shard.device)
-            changed = changed or not torch.equal(shard, param.shard)
-            param.shard.copy_(shard)
+            extension, first = param.extension, coordinator.ranks[0]
+            unsharded_parts = extension.unsharded_parts(weight)
+            for name, part in extension.parts(param.shard).items():
+                full = unsharded_parts[name].to(coordinator.device, part.dtype).contiguous()
+                if coordinator.size > 1 and full.numel():
+                    dist.broadcast(full.view(-1).view(torch.uint8), first, group=coordinator.process_group)
+                shard = extension.layouts.get(name, param.layout).shard_of(full).to(part.device)
+                changed = changed or not torch.equal(shard, part)
+                part.copy_(shard)
+            extension.parts_changed(param.shard)
         if any(coordinator.share(changed)):  # a block that only looked must not spoil a backward that is still to come
             torch.autograd.graph.increment_version([param.tensor for param in params])

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from shardwise import _torch
 from shardwise.device import CPU
 from shardwise.engine.layout.placements import local, placed_like, shard_index
-from shardwise.engine.params import sharded_param
+from shardwise.engine.params import Subclass, sharded_param
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.schedule.router import Router
 from shardwise.errors import ShardingError
@@ -33,7 +33,9 @@ def add_state_dict_hooks(module: nn.Module) -> None:
 
 
 def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    _shards_at_rest(module)
+    for param in filter(None, map(sharded_param, _shards_at_rest(module).values())):
+        if param.extension.layouts:  # `Module.to` drops attributes, and bitsandbytes saves its scales from one
+            vars(param.tensor).update(param.extension.attributes(param.tensor))
 
 
 def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
@@ -53,6 +55,8 @@ def _shards_at_rest(module: nn.Module) -> dict[str, DTensor]:
 def shard_like(value: Tensor, param: DTensor, name: str) -> DTensor:
     """`value`, full or sharded in any way, placed as `param` is. Collective only if it is sharded otherwise."""
     wanted = shard_index(param)
+    if (sharded := sharded_param(param)) and isinstance(sharded.extension, Subclass) and not sharded.extension.by_rows:
+        return _from_parts(value, param, sharded.extension, name)
     if isinstance(value, DTensor):
         same_mesh = value.device_mesh is param.device_mesh or _check_mesh(value, param, name)
         if same_mesh and value.placements == param.placements:
@@ -69,6 +73,20 @@ def shard_like(value: Tensor, param: DTensor, name: str) -> DTensor:
     elif param.is_meta and (sharded := sharded_param(param)):  # it is being assigned
         device = CPU if sharded.unit.settings.offload else sharded.unit.mesh.device
     return placed_like(param, shard.to(device, copy=True, memory_format=torch.contiguous_format))
+
+
+def _from_parts(value: Tensor, param: DTensor, extension: Subclass, name: str) -> DTensor:
+    """For a subclass whose shard cannot be quantised or sliced on its own, such as NF4."""
+    given, ours = _torch.local_or_self(value), _torch.local_of(param)
+    if type(given) is not type(ours) or (isinstance(value, DTensor) and _torch.cut_of(value) != _torch.cut_of(param)):
+        raise ShardingError(
+            f"{name} is a {type(ours).__name__}, which cannot be made shard by shard. Give it a whole tensor of that "
+            "class, or one that is sharded alike, or use shardwise.load."
+        )
+    parts = extension.parts(given)
+    if not isinstance(value, DTensor):
+        parts = {key: extension.layouts[key].shard_of(part) for key, part in parts.items()}
+    return placed_like(param, extension.shard_from({key: it.to(ours.device, copy=True) for key, it in parts.items()}))
 
 
 def _check_mesh(value: DTensor, param: DTensor, name: str) -> bool:

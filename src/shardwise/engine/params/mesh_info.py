@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 
+from shardwise import _torch
 from shardwise.device import new_comm_stream
 from shardwise.engine.layout.layout import Layout, choose_layout
 from shardwise.engine.params.spans import Spans
@@ -54,6 +55,13 @@ class MeshInfo:
 
     def placements(self, layout: Layout) -> tuple[Placement, ...]:
         return *[Replicate()] * (self.device_mesh.ndim - 1), layout.placement
+
+    def distributed(self, shard: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """A DTensor around a shard. What is not split stays a plain tensor."""
+        if layout.ranks == 1:
+            return shard
+        spec = _torch.dtensor_spec(self.device_mesh, self.placements(layout), torch.Size(layout.shape), shard.dtype)
+        return _torch.make_dtensor(shard, spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

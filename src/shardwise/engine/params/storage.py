@@ -100,6 +100,7 @@ class SharedStorage(Storage):
 
     def place(self, params: Sequence[Stored]) -> None:
         split = [param for param in params if param.layout.ranks > 1 and param.layout.concatenates]
+        split = [param for param in split if not _torch.has_own_operators(param.shard)]  # it has no memory of its own
         sizes = [aligned(param.layout.numel * param.dtype.itemsize) for param in split]
         assert isinstance(self._mesh.shards, SharedMemory)
         self._mapping = mapping = self._mesh.shards.map(sum(sizes)) if split else None

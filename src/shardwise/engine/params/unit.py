@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.engine.layout.bitmask import bits, mask_of
-from shardwise.engine.params.extension import Extension
+from shardwise.engine.params.extension import PLAIN, Composite, Extension
 from shardwise.engine.params.mesh_info import MeshInfo
 from shardwise.engine.params.settings import Settings, lowered
 from shardwise.engine.params.storage import storage_for
@@ -38,9 +38,9 @@ def successor(tensor: Tensor) -> ShardedParam | None:
     return sharded_param(tensor) or (_by_replaced[tensor]() if tensor in _by_replaced else None)
 
 
-def as_parameter(shard: Tensor, spec: _torch.DTensorSpec, like: Tensor) -> nn.Parameter:
+def as_parameter(shard: Tensor, spec: _torch.DTensorSpec, like: Tensor, extension: Extension = PLAIN) -> nn.Parameter:
     tensor = nn.Parameter(_torch.make_dtensor(shard, spec), requires_grad=like.requires_grad)
-    vars(tensor).update(vars(like))
+    vars(tensor).update(extension.attributes(like))
     return tensor
 
 
@@ -52,6 +52,8 @@ class ShardedParam:
         self.name, self.index = name, len(self.unit.params)
         self.exempt = exempt  # from mixed precision
         self.extension = extension
+        self.unit.has_composites |= isinstance(extension, Composite)
+        self._stored: dict[str, Tensor] = {}
         self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
         self.split = self.layout.ranks > 1
         self.dtype = tensor.dtype
@@ -92,11 +94,23 @@ class ShardedParam:
     @property
     def compute_dtype(self) -> torch.dtype:
         dtype = self.unit.settings.precision.compute
-        return self.dtype if dtype is None or self.exempt else lowered(self.dtype, dtype)
+        stays = dtype is None or self.exempt or not self.extension.follows_precision
+        return self.dtype if stays else lowered(self.dtype, dtype)
 
     @property
     def reduce_dtype(self) -> torch.dtype:
         return self.dtype if self.exempt else lowered(self.dtype, self.unit.settings.precision.reduce)
+
+    def stored_parts(self) -> dict[str, Tensor]:
+        """A composite weight's parts, as DTensors where they are split. They are the same objects from call to call."""
+        for name, part in self.extension.parts(self.shard).items():
+            known = self._stored.get(name)
+            if part is self.shard:
+                self._stored[name] = self.tensor
+            elif known is None or (known is not part and _torch.local_or_self(known) is not part):
+                self._stored[name] = self.unit.mesh.distributed(part, self.extension.layouts[name])
+                vars(self._stored[name])["shardwise_part_of"] = weakref.ref(self)
+        return self._stored
 
     def mark(self, gathered: Tensor, payload: int = 0) -> Tensor:
         """Record on a tensor's storage that it holds this parameter, unsharded."""
@@ -133,6 +147,7 @@ class Unit:
         self.identities: list[int] = []
         self.published_versions: list[int] = []
         self.messages: dict[Any, Any] = {}  # a cache, by what they are for
+        self.has_composites = False  # whose parts are sent even where the storage has views
         self.replicas_differ = False  # whether `.grad` still lacks the all-reduce between replicas
         self._copies = 0
         self._peers = peers  # all live units on the same ranks
@@ -145,7 +160,7 @@ class Unit:
     @property
     def gathers_copies(self) -> bool:
         """Whether its unsharded weights take memory of their own, or are only views of the shards."""
-        sends = self.mesh.shards.size > 1 and not self.storage.views
+        sends = self.mesh.shards.size > 1 and (self.has_composites or not self.storage.views)
         return bool(sends or self.settings.offload or self.settings.precision.compute)
 
     def params_changed(self) -> None:
@@ -187,11 +202,15 @@ class Unit:
         twin = memo[id(self)] = Unit(uid, self.full_group.blocks, self.mesh, settings, self._peers)
         for ours, theirs in zip(self.groups, twin.groups, strict=True):
             theirs.name = ours.name
+
+        def clone(part: Tensor) -> Tensor:
+            offloaded = settings.offload and part.is_cpu
+            return twin.storage.empty(part.shape, part.dtype).copy_(part) if offloaded else part.clone()
+
         for param, tensor in zip(self.params, self.tensors, strict=True):
+            extension = param.extension.copy()
             if id(tensor) not in memo:  # DTensor's own deepcopy would copy the mesh and the gradient too
-                shard = param.shard
-                offloaded = settings.offload and shard.is_cpu
-                shard = twin.storage.empty(shard.shape, shard.dtype).copy_(shard) if offloaded else shard.clone()
-                memo[id(tensor)] = as_parameter(shard, _torch.spec_of(tensor), tensor)
-            ShardedParam(twin.groups[param.group.index], param.name, memo[id(tensor)], param.exempt, param.extension)
+                shard = extension.shard_from({name: clone(it) for name, it in extension.parts(param.shard).items()})
+                memo[id(tensor)] = as_parameter(shard, _torch.spec_of(tensor), tensor, extension)
+            ShardedParam(twin.groups[param.group.index], param.name, memo[id(tensor)], param.exempt, extension)
         return twin

@@ -27,6 +27,13 @@ class _SavedWeight(NamedTuple):
     spec: _torch.DTensorSpec | None  # of the DTensor around it, if there was one
 
 
+class _SavedWrapper(NamedTuple):
+    """A tensor subclass with a weight among its inner tensors."""
+
+    shell: Tensor  # without those
+    inner: dict[str, _SavedWeight]
+
+
 def push_hooks(at_unit: bool, copies: bool) -> bool:
     """Returns whether hooks were pushed, and have to be popped. Weights that are not `copies` cost nothing to keep.
 
@@ -57,7 +64,7 @@ _torch.mark_as_not_the_users(_pack, None)
 
 @_torch.never_compiled
 def _unpack(saved: Any) -> Tensor:
-    if type(saved) is _SavedWeight:
+    if type(saved) in (_SavedWeight, _SavedWrapper):
         return _gather_again(saved)
     tensor, version = saved
     if tensor._version != version:  # with hooks, autograd no longer checks this
@@ -82,10 +89,14 @@ class _ChainedHooks:
 
     @_torch.never_compiled_itself  # this is where checkpointing recomputes
     def unpack(self, saved: Any) -> Tensor:
-        return _gather_again(saved) if type(saved) is _SavedWeight else self._unpack(saved)
+        return _gather_again(saved) if type(saved) in (_SavedWeight, _SavedWrapper) else self._unpack(saved)
 
 
-def _as_weight(tensor: Tensor) -> _SavedWeight | None:
+def _as_weight(tensor: Tensor) -> _SavedWeight | _SavedWrapper | None:
+    if type(tensor) is not Tensor and not isinstance(tensor, DTensor) and _torch.has_own_operators(tensor):
+        found = {name: _as_weight(getattr(tensor, name)) for name in _torch.inner_tensors(tensor)}
+        inner = {name: saved for name, saved in found.items() if type(saved) is _SavedWeight}
+        return _SavedWrapper(_torch.rewrapped(tensor, dict.fromkeys(inner)), inner) if inner else None
     if isinstance(tensor, WatchesCasts):
         with _torch.subclasses_as_plain():
             tensor = tensor.detach()
@@ -101,7 +112,9 @@ def _as_weight(tensor: Tensor) -> _SavedWeight | None:
 
 
 @_torch.never_compiled
-def _gather_again(saved: _SavedWeight) -> Tensor:
+def _gather_again(saved: _SavedWeight | _SavedWrapper) -> Tensor:
+    if isinstance(saved, _SavedWrapper):
+        return _torch.rewrapped(saved.shell, {name: _gather_again(inner) for name, inner in saved.inner.items()})
     param = saved.param
     if param.version != saved.version:
         raise changed_since_forward(param.name)

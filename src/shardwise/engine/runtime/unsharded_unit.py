@@ -50,7 +50,7 @@ class UnshardedUnit(Resident):
             weight = self.weights[param.index] = tracked[param] if param in tracked else values[param.index].detach()
             param.extension.guard(weight, autocast and _is_cast_by_autocast(param), self.writable)
             if param.attributes:
-                vars(weight).update(param.attributes)
+                vars(weight).update(param.attributes | vars(values[param.index]))
         self.tracked, self.trainable = self.tracked | mask, self.trainable & ~mask | trainable
         return after
 

@@ -11,20 +11,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
+from shardwise.engine.layout.layout import Layout
 from shardwise.engine.layout.placements import local
 from shardwise.engine.module.module_state import ModuleState, module_state, states_in
 from shardwise.engine.module.wrappers import wrap_methods
 from shardwise.engine.params import (
     PLAIN,
     Extension,
+    FourBit,
     MeshInfo,
     MeshSpec,
     ParamGroup,
     Settings,
     ShardedParam,
+    Subclass,
     TensorParallel,
     Unit,
     as_parameter,
+    follows_protocol,
+    is_four_bit,
     successor,
 )
 from shardwise.engine.runtime.gradient_hooks import move_hooks
@@ -85,8 +90,13 @@ def install(
     return mesh
 
 
-def _extension_for(param: Tensor) -> Extension:
-    return TensorParallel(param) if isinstance(param, DTensor) else PLAIN
+def _extension_for(entry: Entry, mesh: MeshInfo) -> Extension:
+    param, modules = entry.param, [module for module, _ in entry.homes]
+    if isinstance(param, DTensor):
+        return TensorParallel(param)
+    if is_four_bit(param):
+        return FourBit(param, mesh, modules)
+    return Subclass(param, mesh, modules[0]) if follows_protocol(param) else PLAIN
 
 
 def _make_states(
@@ -140,17 +150,20 @@ def _is_block(module: nn.Module) -> bool:
 
 def _shard_parameter(group: ParamGroup, entry: Entry, meta: bool, tp_mesh: DeviceMesh | None) -> None:
     old, name, mesh = entry.param, entry.name, group.unit.mesh
-    extension = _extension_for(old)
+    extension = _extension_for(entry, mesh)
     layout = mesh.layout(extension.shape_to_shard(old))
     spec = tensor_parallel.spec_at_rest(old, mesh, layout, tp_mesh)
 
-    def own_shard(full: Tensor) -> Tensor:
+    def own_shard(full: Tensor, layout: Layout) -> Tensor:
+        if meta:
+            return torch.empty(layout.local_shape, dtype=full.dtype, device="meta")
         return group.unit.storage.empty(layout.local_shape, full.dtype).copy_(layout.shard_of(_from_rank_0(mesh, full)))
 
-    shard = torch.empty(layout.local_shape, dtype=old.dtype, device="meta") if meta else own_shard(local(old))
-    tensor = as_parameter(shard, spec, old)
+    parts = extension.unsharded_parts(old).items()
+    shard = extension.shard_from({key: own_shard(full, extension.layouts.get(key, layout)) for key, full in parts})
+    tensor = as_parameter(shard, spec, old, extension)
     if old.grad is not None and not meta:
-        tensor.grad = _torch.make_dtensor(own_shard(extension.plain_gradient(old.grad)), spec)
+        tensor.grad = _torch.make_dtensor(own_shard(extension.plain_gradient(old.grad), layout), spec)
     move_hooks(old, tensor)
     ShardedParam(group, name, tensor, entry.exempt, extension).replaces(old)
     if old.requires_grad:

@@ -46,13 +46,18 @@ def allocate(model: nn.Module) -> list[Tensor]:
     blank = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]
     device = next((state.mesh.device for state in states_in(model.modules())), CPU)
     for tensor in blank:
-        shape, dtype, param = local(tensor).shape, tensor.dtype, sharded_param(tensor)
-        fresh = param.unit.storage.empty(shape, dtype) if param else torch.empty(shape, dtype=dtype, device=device)
+        if param := sharded_param(tensor):
+            parts, empty = param.extension.parts(param.shard).items(), param.unit.storage.empty
+            fresh = param.extension.shard_from({name: empty(part.shape, part.dtype) for name, part in parts})
+        else:
+            fresh = torch.empty(local(tensor).shape, dtype=tensor.dtype, device=device)
         if isinstance(tensor, DTensor):
             fresh = _torch.make_dtensor(fresh, _torch.spec_of(tensor))
         if isinstance(tensor, nn.Parameter):
             fresh = nn.Parameter(fresh, tensor.requires_grad)
         _torch.become(tensor, fresh)
+        if param:
+            vars(tensor).update(param.extension.attributes(tensor))
     for unit in {param.unit: None for param in map(sharded_param, blank) if param}:
         unit.place()
     return blank
@@ -62,6 +67,12 @@ def initialise(model: nn.Module, blank: Sequence[Tensor], init: Init | None = No
     """Give values to the tensors in `blank` as building the model and then `model.apply(init)` would. Collective."""
     if not blank:
         return
+    for param in filter(None, map(sharded_param, blank)):
+        if param.extension.layouts.keys() - {""}:
+            raise ShardingError(
+                f"{param.name} is quantised and on the meta device, and cannot be initialised there. Pass init=False "
+                "and load it, or build it with values."
+            )
     tensors = [*model.parameters(), *model.buffers()]
     coordinator = coordinator_for(tensors)
     with contextlib.nullcontext() if coordinator is None else coordinator.together("initialise a model"):

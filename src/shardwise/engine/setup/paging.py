@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.device import CPU
 from shardwise.engine.layout.placements import full_bytes, held, local, placed_like
+from shardwise.engine.params import sharded_param
 
 aten = torch.ops.aten
 
@@ -66,10 +67,17 @@ def _fetch(page: Page, overwritten: bool) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     if not page.stored:
         return _unset(tensor)
+    tensor = _values(tensor)
     whole = local(tensor)
     if isinstance(tensor, DTensor):
         whole = placed_like(tensor, whole.to(tensor.device_mesh.device_type)).full_tensor()
     return whole.to(CPU, copy=True, memory_format=torch.contiguous_format)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    """Of a subclass that only wraps its values, such as a float8 weight, the plain tensor inside."""
+    param = sharded_param(tensor)
+    return param.stored_parts().get("", tensor) if param else tensor
 
 
 def _unset(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -83,7 +91,7 @@ def _unset(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def _put_back(page: Page) -> None:
     whole, page.whole = page.whole, None
     if page.dirty and whole is not None:
-        for box, view in held(page.tensor).items():
+        for box, view in held(_values(page.tensor)).items():
             view.copy_(box.of(whole))
         page.complete = not any(part.isnan().any() for part in whole.view(-1).split(1 << 24))
         page.stored, page.dirty = True, False

@@ -11,20 +11,24 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.engine.module.module_state import module_state
-from shardwise.engine.params import Precision, successor
+from shardwise.engine.params import Precision, follows_protocol, successor
 from shardwise.engine.schedule.coordinator import Coordinator
 from shardwise.engine.setup.choose import bucket
 from shardwise.errors import RankError, ShardingError
 
 
 def refuse_subclasses(model: nn.Module, ignored: Collection[Tensor]) -> None:
-    """The engine moves a weight's memory as it is, so it would drop what a subclass keeps beside it, such as scales."""
+    """Without an extension, the engine would drop what a subclass keeps beside its memory, such as scales."""
     for name, param in model.named_parameters():
-        inner = _torch.local_of(param) if isinstance(param, DTensor) else param
-        if _torch.has_own_operators(inner) and not isinstance(inner, _torch.FakeTensor) and param not in ignored:
+        inner = _torch.local_or_self(param)
+        if param in ignored or successor(param) or isinstance(inner, _torch.FakeTensor) or follows_protocol(param):
+            continue
+        if _torch.has_own_operators(inner) or type(inner).__name__ == "Int8Params":
+            how = " together with tensor parallelism" if follows_protocol(inner) else ""
             raise ShardingError(
-                f"{name} is a {type(inner).__name__}, a tensor subclass that shardwise cannot gather. Shard the model "
-                "with plain weights, or ignore this one, which leaves all of it on every rank."
+                f"{name} is a {type(inner).__name__}, a tensor subclass that shardwise cannot gather{how}. Use plain "
+                "weights, 4-bit ones from bitsandbytes, or a subclass with fsdp_pre_all_gather and __tensor_flatten__. "
+                "Or ignore this one, which leaves all of it on every rank."
             )
 
 

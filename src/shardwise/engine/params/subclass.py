@@ -1,0 +1,136 @@
+"""The extension for tensor subclasses that follow torch's `fsdp_pre_all_gather` protocol, such as torchao's.
+
+At rest the shard is a tensor of the same subclass, around this rank's part of each inner tensor. The hooks expect
+equal shards. Where the ranks cannot have those, the inner tensors travel as they are, which is always right.
+"""
+
+import inspect
+import weakref
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardwise import _torch
+from shardwise.engine.layout.layout import Layout
+from shardwise.engine.params.extension import Composite, Payload
+from shardwise.engine.params.mesh_info import MeshInfo
+from shardwise.errors import ShardingError
+
+_SCALE = "_precomputed_scale"  # where torchao caches a scale that it has worked out from the values
+_ANY_ROWS = ("WeightWithDynamicFloat8CastTensor",)  # its scale is a maximum, which unequal shards do not bias
+_TABLE = 256  # elements, up to which an inner tensor without the weight's rows is not worth splitting
+
+
+def follows_protocol(tensor: Tensor) -> bool:
+    return all(hasattr(tensor, name) for name in ("fsdp_pre_all_gather", "fsdp_post_all_gather", "__tensor_flatten__"))
+
+
+def inner_names(tensor: Tensor) -> dict[str, str]:
+    """The attribute that holds each part. A part that is all of the values has the empty name, as a plain weight's."""
+    names = [name for name in _torch.inner_tensors(tensor) if name != _SCALE]
+    only = getattr(tensor, names[0])
+    is_values = len(names) == 1 and (only.shape, only.dtype) == (tensor.shape, tensor.dtype)
+    return {"": names[0]} if is_values else {name: name for name in names}
+
+
+class Subclass(Composite):
+    def __init__(self, param: Tensor, mesh: MeshInfo, module: nn.Module) -> None:
+        self._names, self._module, self._device = inner_names(param), weakref.ref(module), mesh.device
+        self._layout = layout = mesh.layout(param.shape)
+        self._shell = _torch.rewrapped(param, dict.fromkeys(_torch.inner_tensors(param)))
+        vars(self._shell).pop("_is_param", None)
+        parts = self.parts(param)
+        self._hooked = split = self._split_by_class(param) if layout.ranks > 1 else None
+        if split is None:
+            split = [name for name, part in parts.items() if part.shape[:1] == param.shape[:1] or part.numel() > _TABLE]
+        self.layouts = {n: mesh.layout(p.shape) if n in split else Layout(tuple(p.shape)) for n, p in parts.items()}
+        # Whether a shard is a valid tensor of its own, with a part of each inner tensor for each of its rows.
+        self.by_rows = all(part.shape[:1] == param.shape[:1] for part in parts.values())
+        self.follows_precision = self.by_rows or param.requires_grad
+        if self._hooked:
+            whole = mesh.device_mesh
+            self._mesh = whole if whole.ndim == 1 else DeviceMesh.from_group(whole.get_group(1), whole.device_type)
+            self._takes_context = len(inspect.signature(param.fsdp_pre_all_gather).parameters) > 1  # type: ignore[attr-defined]
+
+    def _split_by_class(self, param: Tensor) -> list[str] | None:
+        """The parts that the class itself splits, or None if it cannot give each rank a shard that suits its hooks."""
+        rows, ranks = len(param), self._layout.ranks
+        if rows % ranks and (type(param).__name__ not in _ANY_ROWS or -(-rows // ranks) * (ranks - 1) >= rows):
+            return None
+        try:
+            first = self.parts(torch.chunk(param.detach(), ranks)[0])
+        except (AssertionError, NotImplementedError):  # NF4's blocks may not divide although its rows do
+            return None
+        return [name for name, part in self.parts(param).items() if first[name].shape != part.shape] or None
+
+    def parts(self, tensor: Tensor) -> dict[str, Tensor]:
+        return {name: getattr(tensor, attribute) for name, attribute in self._names.items()}
+
+    unsharded_parts = parts
+
+    def shard_from(self, parts: Mapping[str, Tensor]) -> Tensor:
+        return self._around(parts, self._layout.local_shape)
+
+    def weight_from(self, parts: Mapping[str, Tensor]) -> Tensor:
+        return self._around(parts, self._layout.shape)
+
+    def _around(self, parts: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
+        floats = (part.dtype for part in parts.values() if part.is_floating_point() and part.itemsize > 1)
+        dtype = next(floats, self._shell.dtype) if self.by_rows else self._shell.dtype
+        inner = {self._names[name]: part for name, part in parts.items()}
+        return _torch.rewrapped(self._shell, inner, shape, dtype, next(iter(parts.values())).device)
+
+    def attributes(self, like: Tensor) -> dict[str, Any]:
+        return {} if type(like) is type(self._shell) else vars(like)  # the original's are its inner tensors
+
+    def parts_changed(self, shard: Tensor) -> None:
+        if hasattr(shard, _SCALE):
+            setattr(shard, _SCALE, None)
+
+    def pre_all_gather(
+        self, shard: Any, layout: Layout, dtype: torch.dtype, as_stored: bool
+    ) -> tuple[Sequence[Payload], Any]:
+        if type(shard) is not type(self._shell):
+            raise ShardingError(
+                f"A {type(self._shell).__name__} was converted after sharding, which has made its shard a "
+                f"{type(shard).__name__}. Convert the model before it is sharded, or use precision=."
+            )
+        if as_stored or not self._hooked:
+            return super().pre_all_gather(shard, layout, dtype, as_stored)
+        if shard.device != self._device:  # it is offloaded, and the hook may run a collective
+            inner = {name: getattr(shard, name) for name in _torch.inner_tensors(shard)}
+            moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in inner.items()}
+            shard = _torch.rewrapped(shard, moved, device=self._device)
+        policy = SimpleNamespace(param_dtype=dtype, reduce_dtype=None, output_dtype=None, cast_forward_inputs=True)
+        context = torch.Size(layout.shape), Layout(layout.shape).strides, self._module(), policy
+        tensors, metadata = shard.fsdp_pre_all_gather(self._mesh, *context[: 4 * self._takes_context])
+        payloads = [Payload(one, _side_by_side(one, layout), one.dtype) for one in map(torch.atleast_1d, tensors)]
+        return payloads, (shard, metadata, dtype)
+
+    def post_all_gather(self, gathered: Sequence[Tensor], metadata: Any) -> Tensor:
+        if metadata is None:
+            return super().post_all_gather(gathered, metadata)
+        shard, theirs, dtype = metadata
+        weight: Tensor = shard.fsdp_post_all_gather(tuple(gathered), theirs, dtype)[0].detach()
+        if weight.shape != self._layout.shape:
+            weight = weight.as_strided(self._layout.shape, Layout(self._layout.shape).strides, 0)
+        vars(weight).update(shardwise_payloads=gathered, shardwise_hooked=True)
+        return weight
+
+    def payloads_in(self, weight: Tensor) -> Sequence[Tensor]:
+        if self._hooked and not hasattr(weight, "shardwise_hooked"):
+            raise ShardingError(
+                f"Backward needs a {type(self._shell).__name__} as its forward saw it, but `gathered` holds it as it "
+                "is stored. Run the forward and its backward both inside that block, or both outside."
+            )
+        return super().payloads_in(weight)
+
+
+def _side_by_side(payload: Tensor, weight: Layout) -> Layout:
+    """The layout of all ranks' payloads. They are equal unless the weight's rows do not divide, and then have those."""
+    rows = weight.shape[0] if weight.shape[0] % weight.ranks else len(payload) * weight.ranks
+    return type(weight)((rows, *payload.shape[1:]), weight.ranks, weight.rank)
