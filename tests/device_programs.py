@@ -1,10 +1,12 @@
 """What users do with a sharded model on an accelerator, beside an unsharded one, with torch's defaults there.
 
 `make test` runs these on a stand-in device and `make test-gpu` on GPUs, so they import only the core dependencies.
+One that `needs` another library imports it itself, and is left out where that is missing.
 """
 
 import copy
 import functools
+import importlib.util
 
 import safetensors.torch
 import torch
@@ -16,12 +18,17 @@ import shardwise
 from parity import WIDTH, Stack, average_gradients, backprop, batch, sgd, through_all
 
 PROGRAMS = {}
+LEFT_OUT = {}  # the library that each lacks
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.01, eps=0.1)  # with a small eps it would hide a wrong scale
 
 
 def program(function):
     PROGRAMS[function.__name__] = function
     return function
+
+
+def needs(library):
+    return program if importlib.util.find_spec(library) else lambda left: LEFT_OUT.update({left.__name__: library})
 
 
 def own_rows(tensor, like):
@@ -325,3 +332,43 @@ def a_write_to_gathered_weights_reaches_the_shards(device, folder):
             for one in (plain, model):
                 one.last.weight.mul_(2)
         train(plain, model, device, [sgd(plain), sgd(model)], range(1))
+
+
+def quantised_layers_train_and_resume(device, folder, quantise):
+    """`quantise` changes a frozen layer, on the host. A copy would round some weights again, so each is built anew."""
+
+    def build(seed=0):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(WIDTH, 192), nn.Linear(192, 96, bias=False), nn.Linear(96, 5))
+        model[1] = quantise(model[1].requires_grad_(False))
+        return model
+
+    for offload in (False, True):
+        plain, model = build().to(device), shardwise.shard(build(), device=device, offload=offload, units=nn.Linear)
+        shardwise.save(folder / str(offload), model)
+        model = shardwise.shard(build(1), device=device, offload=offload, units=nn.Linear)
+        shardwise.load(folder / str(offload), model)
+        for index in range(2):
+            gradients_for(plain, model, device, index)
+            for end in (0, 2):
+                assert_alike(model[end], plain[end])
+            for one in (plain, model):
+                sgd(one).step()
+
+
+@needs("torchao")
+def int8_weights_from_torchao_train_and_resume(device, folder):
+    from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight
+
+    def quantise(layer):
+        layer.weight = nn.Parameter(Int8QuantizedTrainingLinearWeight.from_float(layer.weight), requires_grad=False)
+        return layer
+
+    quantised_layers_train_and_resume(device, folder, quantise)
+
+
+@needs("bitsandbytes")
+def four_bit_weights_from_bitsandbytes_train_and_resume(device, folder):
+    from bitsandbytes.nn import LinearNF4
+
+    quantised_layers_train_and_resume(device, folder, lambda _: LinearNF4(192, 96, bias=False).to("cpu"))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import shardwise
 from harness import run
-from parity import assert_same, train_both
+from parity import assert_same
 from shardwise.cli import main
 
 NF4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -22,14 +22,8 @@ CONFIGS = {
 }
 
 
-def tokens(rank, step=0):
-    return torch.randint(31, (2, 6), generator=torch.Generator().manual_seed(1000 * step + rank))
-
-
-def backprop(model, x):
-    loss = model(input_ids=x, labels=x).loss
-    loss.backward()
-    return loss
+def tokens(seed):
+    return torch.randint(31, (2, 6), generator=torch.Generator().manual_seed(seed))
 
 
 def unsharded(folder, **options):
@@ -68,7 +62,12 @@ def train_save_and_export(rank, world, folder, config):
         assert_same_logits(shardwise.from_pretrained(folder / stored), plain)
 
     plain, model = adapted(plain), shardwise.shard(adapted(model))
-    train_both(plain, model, rank, world, backprop, data=tokens, steps=2)
+    for _ in range(2):
+        for one, batches in ((plain, range(world)), (model, [rank])):
+            (sum(one(input_ids=tokens(i), labels=tokens(i)).loss for i in batches) / len(batches)).backward()
+            torch.optim.SGD(one.parameters(), lr=0.5).step()
+            one.zero_grad()
+    assert_same_logits(model, plain)
     shardwise.save(folder / "saved", model)
     shardwise.export(folder / "adapter", model)
     shardwise.export(folder / "merged", model, merge=True)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 import gpus
 import shardwise
 from cases import Cases
-from device_programs import PROGRAMS, assert_alike, low_bit_optimizers_resume
+from device_programs import LEFT_OUT, PROGRAMS, assert_alike, low_bit_optimizers_resume
 from harness import outcomes, run
 from parity import Layer, Stack, average_gradients, backprop, batch
 from shardwise.device import SideStream
@@ -137,9 +137,11 @@ def programs(world):
     return Cases(PROGRAMS, gpus.start, world, after=gpus.synchronize, seconds=180)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [*PROGRAMS, *LEFT_OUT])
 @pytest.mark.parametrize("world", [1, 3])
 def test_a_program_matches_an_unsharded_model(world, name):
+    if name in LEFT_OUT:
+        pytest.skip(f"needs {LEFT_OUT[name]}")
     programs(world).verify(name)
 
 

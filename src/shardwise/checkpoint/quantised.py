@@ -93,7 +93,7 @@ def quantise(model: Any, quantizer: Any, stored: Weights) -> None:
             packed, state = _quantised(weight.t() if was_conv1d(layer) else weight, layer.weight)
         state.as_dict = lambda packed: {}  # `state_dict` would read the offset, and so quantise the weight
         weight = nn.Parameter(packed, requires_grad=False)
-        weight.__class__ = Params4bit
+        weight.__class__ = Params4bit  # type: ignore[assignment]
         vars(weight).update(vars(layer.weight), quant_state=state, bnb_quantized=True)
         layer.weight, layer.bias = weight, before[name].bias
         layer.train(model.training)
@@ -156,7 +156,7 @@ def _stored_key(model: Any, key: str, groups: Mapping[str, Weights]) -> str:
     for candidate in (key, key.removeprefix(prefix), prefix + key):
         if candidate in groups:
             return candidate
-    if (candidate := next(iter(revert(model, {key: torch.empty(0, 0)})))) in groups:
+    if (candidate := str(next(iter(revert(model, {key: torch.empty(0, 0)}))))) in groups:
         return candidate
     raise CheckpointError(f"The config says that {key} is quantised, but the files have no scales for it. Check them.")
 

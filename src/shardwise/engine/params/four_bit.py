@@ -6,7 +6,7 @@ The parameter is the packed bytes. Its scales, in `quant_state`, are sharded and
 import copy
 import operator
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -105,7 +105,7 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
         layer.set_compute_type(x)
         layer.compute_type_is_set = True
     weight, bias, dtype = layer.weight, layer.bias, layer.compute_dtype or x.dtype
-    product: Tensor = _Product.apply(x.to(dtype), weight, bias if bias is None else bias.to(dtype), weight.quant_state)
+    product = _product(x.to(dtype), weight, bias if bias is None else bias.to(dtype), weight.quant_state)
     return product.to(x.dtype)
 
 
@@ -131,3 +131,6 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             of_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         return of_x, None, of_bias, None
+
+
+_product: Callable[..., Tensor] = _Product.apply

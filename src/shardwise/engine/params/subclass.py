@@ -70,7 +70,8 @@ class Subclass(Composite):
     def parts(self, tensor: Tensor) -> dict[str, Tensor]:
         return {name: getattr(tensor, attribute) for name, attribute in self._names.items()}
 
-    unsharded_parts = parts
+    def unsharded_parts(self, weight: Tensor) -> dict[str, Tensor]:
+        return self.parts(weight)
 
     def shard_from(self, parts: Mapping[str, Tensor]) -> Tensor:
         return self._around(parts, self._layout.local_shape)
