@@ -335,16 +335,16 @@ def a_write_to_gathered_weights_reaches_the_shards(device, folder):
 
 
 def quantised_layers_train_and_resume(device, folder, quantise):
-    """`quantise` changes a frozen layer, on the host. A copy would round some weights again, so each is built anew."""
+    """`quantise` changes a frozen layer. A copy would round some weights again, so each model is built anew."""
 
-    def build(seed=0):
+    def build(seed=0, where="cpu"):
         torch.manual_seed(seed)
-        model = nn.Sequential(nn.Linear(WIDTH, 192), nn.Linear(192, 96, bias=False), nn.Linear(96, 5))
+        model = nn.Sequential(nn.Linear(WIDTH, 192), nn.Linear(192, 96, bias=False), nn.Linear(96, 5)).to(where)
         model[1] = quantise(model[1].requires_grad_(False))
         return model
 
     for offload in (False, True):
-        plain, model = build().to(device), shardwise.shard(build(), device=device, offload=offload, units=nn.Linear)
+        plain, model = build(0, device), shardwise.shard(build(), device=device, offload=offload, units=nn.Linear)
         shardwise.save(folder / str(offload), model)
         model = shardwise.shard(build(1), device=device, offload=offload, units=nn.Linear)
         shardwise.load(folder / str(offload), model)
@@ -371,4 +371,5 @@ def int8_weights_from_torchao_train_and_resume(device, folder):
 def four_bit_weights_from_bitsandbytes_train_and_resume(device, folder):
     from bitsandbytes.nn import LinearNF4
 
-    quantised_layers_train_and_resume(device, folder, lambda _: LinearNF4(192, 96, bias=False).to("cpu"))
+    quantise = lambda layer: LinearNF4(192, 96, bias=False).to("cpu").to(layer.weight.device)
+    quantised_layers_train_and_resume(device, folder, quantise)

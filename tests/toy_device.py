@@ -140,8 +140,8 @@ def install(backend=Backend, compute=compute_on_host, convert=convert):
     """Register the device, and return it. The arguments are for a device that builds on this one."""
     backend_registration._setup_privateuseone_for_python_backend("toy", backend_module=backend())
     warnings.filterwarnings("ignore", "Warning only once for all operators")
-    libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "c10d"))
-    everything, operators, collectives = libraries
+    libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "c10d", "bitsandbytes"))
+    everything, operators, collectives, quantisers = libraries
     everything.fallback(compute, KEY)
     for op in SHADOWED:
         operators.impl(op, functools.partial(compute, op), KEY)
@@ -152,4 +152,7 @@ def install(backend=Backend, compute=compute_on_host, convert=convert):
     for name in COLLECTIVES:
         op = getattr(torch.ops.c10d, name).default
         collectives.impl(op, functools.partial(compute, op), KEY)
+    for name in ("dequantize_4bit", "dequantize_blockwise"):  # their generic kernels would be compiled
+        kernel = lambda *args, name=name: compute(getattr(torch.ops.bitsandbytes, name).default, *args)
+        quantisers.impl(name, kernel, KEY)
     return torch.device("toy:0")

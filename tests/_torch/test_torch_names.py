@@ -338,3 +338,13 @@ def sums_in_bf16(rank, world):
 
 def test_the_default_reduce_dtype_of_fsdp2_is_known():
     assert run(sums_in_bf16) == [_torch.FSDP2_REDUCES_IN_PARAM_DTYPE] * 2
+
+
+def test_a_wrapper_subclass_is_rewrapped_around_other_tensors():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.zeros(4, 2), torch.ones(4, 2))
+    assert _torch.inner_tensors(pair) == ["a", "b"] and not _torch.inner_tensors(pair.a)
+    half = _torch.rewrapped(pair, {"a": pair.b[:2]}, (2, 2))
+    assert type(half) is TwoTensor and half.shape == (2, 2) and half.a.all() and half.b is pair.b
+    assert _torch.local_or_self(pair) is pair
