@@ -14,7 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchao import optim
+from torchao import float8, optim
+from torchao.prototype.quantized_training import int8_weight_only_quantized_training
+from torchao.quantization import quantize_
 
 import shardwise
 from cases import Cases
@@ -72,6 +74,13 @@ def values(part):
     return part.dequantize() if hasattr(part, "codes") else part
 
 
+def arrays(param):
+    shard = param.detach().to_local()
+    return (
+        [getattr(shard, name) for name in shard.__tensor_flatten__()[0]] if type(shard) is not torch.Tensor else [shard]
+    )
+
+
 def assert_resumes_exactly(folder, make_model, make_optimizer, background=False):
     model = make_model()
     optimizer = make_optimizer(model.parameters())
@@ -85,7 +94,7 @@ def assert_resumes_exactly(folder, make_model, make_optimizer, background=False)
         shardwise.load(folder, twin, twins)
         train(twin, twins, range(2, 4))
         for got, want in zip(twin.parameters(), model.parameters(), strict=True):
-            assert torch.equal(got.to_local(), want.to_local())
+            assert all(map(torch.equal, arrays(got), arrays(want)))
     return optimizer, twins
 
 
@@ -109,6 +118,26 @@ def bf16_with_stochastic_rounding_steps_in_backward_and_resumes(device, folder):
         return optimizer
 
     assert_resumes_exactly(folder, lambda: shardwise.shard(build(torch.bfloat16)), make)
+
+
+@case
+def the_state_of_quantised_weights_resumes(device, folder):
+    def quantised(in_float8):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 32), nn.Linear(32, 32))
+        if in_float8:
+            config = float8.Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
+            float8.convert_to_float8_training(model, config=config)
+        else:
+            quantize_(model, int8_weight_only_quantized_training())
+        return shardwise.shard(model, units=nn.Linear)
+
+    def in_backward(kind, params):
+        shardwise.optim.step_in_backward(optimizer := kind(params))
+        return optimizer
+
+    for in_float8, kind in [(True, torch.optim.AdamW), (True, optim.AdamW8bit), (False, optim.AdamW8bit)]:
+        assert_resumes_exactly(folder, functools.partial(quantised, in_float8), functools.partial(in_backward, kind))
 
 
 @case
@@ -217,6 +246,10 @@ def state_that_cannot_be_saved_is_refused_at_the_first_step(device, folder):
         train(model, Projecting(model.parameters(), kind=int), [0])
     train(model, converting := Converting(model.parameters()), [0])
     shardwise.save(folder, model, converting)
+    other = shardwise.shard(build(), units=nn.Linear)
+    shardwise.optim.step_in_backward(converting := Converting(other.parameters()))
+    train(other, converting, [0])
+    assert len(converting.state) == 6
     with mock.patch.dict(os.environ, SHARDWISE_CHECK_STATE="0"):
         train(model, Projecting(model.parameters()), [0])
 

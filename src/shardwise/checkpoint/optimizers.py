@@ -115,6 +115,8 @@ class OptimizerLoad:
 
     def _blank(self, param: torch.Tensor, stored: manifest.Stored, dtype: torch.dtype, name: object) -> torch.Tensor:
         shape, rows = stored.grid.shape, local(param)
+        if not is_dense(rows):  # a quantised weight's state is plain
+            rows = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
         if name in _COUNTERS and not shape:
             return torch.empty((), dtype=dtype, device="cpu" if name == "step" else rows.device)
         if isinstance(param, DTensor) and self.owns is None:

@@ -5,7 +5,7 @@ whole, in the form that it has. A rank that needs the very same part gets it bac
 """
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,12 +13,24 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.checkpoint.tensorfile import is_dense
+from shardwise.engine import placed_like
 from shardwise.errors import CheckpointError
 
 
 def part_of(tensor: Tensor) -> Tensor:
     """This rank's part. It is not detached, since a subclass may lose attributes that way."""
     return _torch.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """State made by `zeros_like` inherits a wrapper, such as float8's, that only says how a weight is gathered."""
+    part: Any = part_of(tensor)
+    if not (hasattr(part, "fsdp_pre_all_gather") and hasattr(part, "__tensor_flatten__")):
+        return tensor
+    inner, *more = (getattr(part, name) for name in part.__tensor_flatten__()[0])
+    if more or (inner.shape, inner.dtype) != (part.shape, part.dtype):
+        return tensor
+    return placed_like(tensor, inner) if isinstance(tensor, DTensor) else cast(Tensor, inner)
 
 
 def can_take_apart(part: Tensor) -> bool:

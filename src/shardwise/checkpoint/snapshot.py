@@ -122,7 +122,7 @@ class _Entries:
                 name = "/".join(map(str, where))
                 while name in self._live:
                     name += "'"
-                names[id(tensor)], self._live[name] = name, tensor
+                names[id(tensor)], self._live[name] = name, packed.unwrapped(tensor) if may_pack else tensor
                 self.catalog.tensors[name] = self._stored(tensor)
             uses.append(names[id(tensor)])
             return uses[-1]

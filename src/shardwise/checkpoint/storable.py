@@ -23,7 +23,7 @@ def check_tensor(tensor: torch.Tensor, where: Where, may_pack: bool = False) -> 
         problem = "is a DTensor. Pass its module beside the model, as in {'model': model, 'ema': ema}, or make it whole"
     elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         problem = "has no value yet. Initialise or load it first"
-    elif is_dense(part := packed.part_of(tensor) if may_pack else local(tensor)):
+    elif is_dense(part := packed.part_of(packed.unwrapped(tensor)) if may_pack else local(tensor)):
         return
     elif not may_pack:
         problem = "is sparse, quantised or otherwise no plain array, which safetensors cannot hold. Make it one"
@@ -44,11 +44,14 @@ def check_new_state(optimizer: Optimizer) -> None:
     """Refuse now what would otherwise fail at the first save, hours later."""
     if vars(optimizer).get(_CHECKED) == len(optimizer.state) or os.environ.get("SHARDWISE_CHECK_STATE") == "0":
         return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    # `step_in_backward` steps copies that list one unit each, and then the optimizer itself.
+    if not any(map(sharded_param, params)) or set(filter(torch.is_tensor, optimizer.state)) - set(params):
+        return
     try:
         _check_state(optimizer, optimizer.state, optimizer.param_groups)
     except CheckpointError:
         saved = optimizer.state_dict()  # only now, since it runs hooks. It may turn objects into plain values.
-        params = [param for group in optimizer.param_groups for param in group["params"]]
         by_index = dict(zip((i for group in saved["param_groups"] for i in group["params"]), params, strict=False))
         try:
             _check_state(optimizer, {by_index.get(k, k): v for k, v in saved["state"].items()}, saved["param_groups"])

@@ -19,7 +19,7 @@ from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.runtime.unshard import pinned
 from shardwise.errors import ShardingError
 
-STEP_OBSERVERS: list[Callable[[Optimizer], None]] = []  # called after each step of an optimizer of sharded parameters
+STEP_OBSERVERS: list[Callable[[Optimizer], None]] = []  # called after each optimizer's step
 
 
 @_torch.untraced
@@ -72,7 +72,7 @@ def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for unit in () if _torch.in_backward() else {param.unit for param in stepped}:
         unit.publish_changes()
     finish_low_bit(optimizer)
-    for observer in STEP_OBSERVERS if stepped else ():
+    for observer in STEP_OBSERVERS:
         observer(optimizer)
 
 
