@@ -88,6 +88,19 @@ def resume(rank, world, folder, config):
     assert_same_logits(model, unsharded(folder / "merged"), 1e-4)
 
 
+def start_a_layer_at_random(rank, world, folder):
+    torch.manual_seed(rank)
+    options = {"quantization_config": NF4, "num_hidden_layers": 3}
+    model = shardwise.from_pretrained(folder, fresh="layers.2", **options)
+    torch.manual_seed(0)
+    assert_same_logits(model, shardwise.from_pretrained(folder, fresh="layers.2", **options))
+
+
+def test_a_fresh_layer_is_quantised_from_the_first_ranks_values(tmp_path):
+    AutoModelForCausalLM.from_config(CONFIGS["llama"]).save_pretrained(tmp_path)
+    run(start_a_layer_at_random, tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "config"), [("llama", NF4), ("gpt2", FP4_IN_FLOATS)], ids=["llama", "gpt2"])
 def test_a_model_is_quantised_as_it_loads_and_then_trains_resumes_and_is_exported(tmp_path, name, config):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from shardwise.cli import main
 from shardwise.cli.train import job
 from shardwise.cli.train.corpus import Corpus
 from shardwise.cli.train.pretrained import PLAIN_CHAT, PretrainedRecipe
@@ -82,6 +83,16 @@ def test_lora_on_conversations_resumes_on_other_ranks_and_exports_both_merged_an
     adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(llama), out / "adapter")
     tokens = torch.arange(12)[None]
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits)
+
+
+def test_qlora_learns_resumes_on_other_ranks_and_exports_a_plain_model(llama, tmp_path, capsys):
+    data, out = write_lines(tmp_path / "data.txt", sentences(200)), tmp_path / "out"
+    flags = ["--model", llama, "--data", data, "--out", out, "--lr", 2e-2, "--quantize", "4bit"]
+    assert main(["train", *map(str, flags)]) == 2 and "Add --lora" in capsys.readouterr().err
+    train(*flags, "--lora", 3, "--steps", 4)
+    output = train(*flags, "--lora", 3, "--steps", 8, world=3)
+    assert "Resuming after step 4 of 8" in output and "quantization" not in (out / "model" / "config.json").read_text()
+    assert_the_export_has_the_reported_loss(out, output)
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])

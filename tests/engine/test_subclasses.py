@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torchao import float8
 from torchao.prototype import quantized_training
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -245,6 +246,37 @@ def a_four_bit_layer_that_is_not_quantised_yet_is_quantised(rank, world, transpo
     build = lambda: nn.Sequential(nn.Linear(EVEN, EVEN), bnb.nn.Linear4bit(EVEN, EVEN))
     plain, model = pair(build, transport=transport)
     assert_same_step(plain.to("cpu"), model, EVEN)
+
+
+@checks
+def what_cannot_be_right_is_refused(rank, world, transport):
+    plain, model = twins(nf4, EVEN, transport=transport, units=nn.Linear)
+    model.load_state_dict(plain.state_dict())
+    assert_same_output(plain, model, EVEN)
+    with pytest.raises(shardwise.ShardingError, match="1.weight is a NF4Tensor, which cannot be made shard by shard"):
+        model.load_state_dict(linears(EVEN).state_dict())
+    with torch.device("meta"):
+        blank = int8(EVEN)
+    with pytest.raises(shardwise.ShardingError, match="0.weight is quantised and on the meta device"):
+        shardwise.shard(blank, transport=transport)
+    output = loss(model := twins(in_float8, EVEN, transport=transport)[1], EVEN, rank)
+    with pytest.raises(shardwise.ShardingError, match="as its forward saw it"), shardwise.gathered(model):
+        output.backward()
+
+
+@checks
+def every_kind_trains_on_replicas_and_under_autocast(rank, world, transport):
+    mesh = init_device_mesh("cpu", (1, world))
+    for build in KINDS:
+        assert_same_step(*twins(build, EVEN, transport=transport, mesh=mesh), EVEN)
+        assert_same_step(*twins(build, EVEN, transport=transport, strategy="replicate"), EVEN)
+    for build in (nf4, four_bit):
+        plain, model = twins(build, EVEN, transport=transport, units=nn.Linear)
+        for one in (plain, model):
+            with torch.autocast("cpu"):
+                output = loss(one, EVEN, 0)
+            output.backward()
+        assert_same(grads(model), grads(plain))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

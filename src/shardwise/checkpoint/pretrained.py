@@ -237,7 +237,7 @@ def _hollow_out(model: nn.Module) -> dict[str, torch.Tensor]:
     """Put meta parameters in place of the lazy ones, which are returned by key. Buffers are read now."""
     state = state_of(model)
     keys = {id(value): key for key, value in state.items()}
-    scales = {id(part) for param in model.parameters() for part in parts_of(param).values()}
+    scales = {id(part) for param in model.parameters() if isinstance(param, Lazy) for part in parts_of(param).values()}
     weights = {plain_key(key): value for key, value in state.items() if id(value) in scales}
     replacements: dict[torch.Tensor, torch.Tensor] = {}
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]

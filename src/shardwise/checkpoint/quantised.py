@@ -85,18 +85,22 @@ def quantise(model: Any, quantizer: Any, stored: Weights) -> None:
     for name, layer in model.named_modules():
         if layer is before.get(name):
             continue
+        layer.train(model.training)
+        layer.bias, weight = before[name].bias, before[name].weight.detach()
+        weight = weight.t() if was_conv1d(layer) else weight
+        if not isinstance(weight, Lazy):  # it starts at random, and `shard` gives every rank the first one's
+            layer.weight = type(layer.weight)(weight, **vars(layer.weight)).to(CPU)
+            continue
         if quantizer.pre_quantized:
             key = _stored_key(model, f"{name}.weight", groups)
             packed, state = stored[key].clone(), _stored_state(groups[key])
         else:
-            weight = before[name].weight.detach()
-            packed, state = _quantised(weight.t() if was_conv1d(layer) else weight, layer.weight)
+            packed, state = _quantised(weight, layer.weight)
         state.as_dict = lambda packed: {}  # `state_dict` would read the offset, and so quantise the weight
         weight = nn.Parameter(packed, requires_grad=False)
         weight.__class__ = Params4bit  # type: ignore[assignment]
         vars(weight).update(vars(layer.weight), quant_state=state, bnb_quantized=True)
-        layer.weight, layer.bias = weight, before[name].bias
-        layer.train(model.training)
+        layer.weight = weight
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
 

@@ -53,7 +53,7 @@ class ShardedParam:
         self.exempt = exempt  # from mixed precision
         self.extension = extension
         self.unit.has_composites |= isinstance(extension, Composite)
-        self._stored: dict[str, Tensor] = {}
+        self._stored: dict[str, tuple[Tensor, Tensor]] = {}  # each part, and what `stored_parts` gave for it
         self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
         self.split = self.layout.ranks > 1
         self.dtype = tensor.dtype
@@ -104,13 +104,13 @@ class ShardedParam:
     def stored_parts(self) -> dict[str, Tensor]:
         """A composite weight's parts, as DTensors where they are split. They are the same objects from call to call."""
         for name, part in self.extension.parts(self.shard).items():
-            known = self._stored.get(name)
             if part is self.shard:
-                self._stored[name] = self.tensor
-            elif known is None or (known is not part and _torch.local_or_self(known) is not part):
-                self._stored[name] = self.unit.mesh.distributed(part, self.extension.layouts[name])
-                vars(self._stored[name])["shardwise_part_of"] = weakref.ref(self)
-        return self._stored
+                self._stored[name] = part, self.tensor
+            elif name not in self._stored or self._stored[name][0] is not part:
+                stored = self.unit.mesh.distributed(part.detach(), self.extension.layouts[name])
+                vars(stored)["shardwise_part_of"] = weakref.ref(self)
+                self._stored[name] = part, stored
+        return {name: stored for name, (_, stored) in self._stored.items()}
 
     def mark(self, gathered: Tensor, payload: int = 0) -> Tensor:
         """Record on a tensor's storage that it holds this parameter, unsharded."""
