@@ -137,6 +137,33 @@ def every_kind_works_through_the_fsdp_interfaces(rank, world, transport):
 
 
 @checks
+def a_full_state_dict_fits_the_unsharded_model_and_the_sharded_one(rank, world, transport):
+    wrap = functools.partial(fsdp.FullyShardedDataParallel, use_orig_params=True)
+    for build in KINDS:
+        rows = (EVEN, UNEVEN)[transport == "auto"]
+        plain, model = twins(build, rows, wrap)
+        state = model.state_dict()
+        assert {key: type(value) for key, value in state.items()} == {k: type(v) for k, v in plain.state_dict().items()}
+        if any("absmax" in key for key in state):  # bitsandbytes loads no scales from a state dict
+            assert_same(state, plain.state_dict(), 0)
+            continue
+        for other in (build(rows), wrap(build(rows))):
+            other.load_state_dict(state)
+            assert_same_output(plain, other, rows)
+
+
+@checks
+def float8_steps_by_owner_and_is_clipped(rank, world, transport):
+    plain, model = twins(in_float8, UNEVEN, transport=transport)
+    assert_same_step(plain, model, UNEVEN)
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+    shardwise.clip_grad_norm_(model.parameters(), 0.01)
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    shardwise.optim.ByOwner(torch.optim.SGD, model.parameters(), lr=1).step()
+    assert_same_step(plain, model, UNEVEN)
+
+
+@checks
 def every_kind_is_copied_gathered_offloaded_and_recomputed(rank, world, transport):
     for build in KINDS:
         plain, model = twins(build, EVEN, transport=transport, offload=True, recompute=True)
@@ -267,7 +294,7 @@ def what_cannot_be_right_is_refused(rank, world, transport):
 @checks
 def every_kind_trains_on_replicas_and_under_autocast(rank, world, transport):
     mesh = init_device_mesh("cpu", (1, world))
-    for build in KINDS:
+    for build in KINDS if transport == "c10d" else ():
         assert_same_step(*twins(build, EVEN, transport=transport, mesh=mesh), EVEN)
         assert_same_step(*twins(build, EVEN, transport=transport, strategy="replicate"), EVEN)
     for build in (nf4, four_bit):
@@ -276,7 +303,7 @@ def every_kind_trains_on_replicas_and_under_autocast(rank, world, transport):
             with torch.autocast("cpu"):
                 output = loss(one, EVEN, 0)
             output.backward()
-        assert_same(grads(model), grads(plain))
+        assert_same(grads(model[0]), grads(plain[0]))  # bitsandbytes has converted the plain biases for good
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

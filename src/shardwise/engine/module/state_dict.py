@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.device import CPU
@@ -24,11 +25,13 @@ Tree = TypeVar("Tree")
 
 OPTIMIZER_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # state that is one number a parameter
 _FITTED = "_shardwise_fitted_state"  # an attribute of the optimizer. Loading gives it a new `state`.
+_subclass_entries = WeakIdKeyDictionary()  # from a state dict's tensor-subclass weight to its `Subclass` extension
 
 
 def add_state_dict_hooks(module: nn.Module) -> None:
     """The hooks keep no state, so copies of the module have them too."""
     module.register_state_dict_pre_hook(_before_save)
+    module.register_state_dict_post_hook(_after_save)
     module.register_load_state_dict_pre_hook(_before_load)
 
 
@@ -38,9 +41,17 @@ def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
             vars(param.tensor).update(param.extension.attributes(param.tensor))
 
 
+def _after_save(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
+    for name, tensor in dict.items(module._parameters):
+        if (param := sharded_param(tensor)) and isinstance(param.extension, Subclass) and prefix + name in state_dict:
+            _subclass_entries[state_dict[prefix + name]] = param.extension
+
+
 def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     runtime.residency.end_retention()
     for name, param in _shards_at_rest(module).items():
+        if sharded := sharded_param(param):
+            sharded.extension.parts_changed(sharded.shard)
         value = state_dict.get(prefix + name)
         if isinstance(value, Tensor) and value.shape == param.shape:  # torch itself reports the other cases
             state_dict[prefix + name] = shard_like(value, param, prefix + name)  # torch has given us a copy of the dict
@@ -55,8 +66,10 @@ def _shards_at_rest(module: nn.Module) -> dict[str, DTensor]:
 def shard_like(value: Tensor, param: DTensor, name: str) -> DTensor:
     """`value`, full or sharded in any way, placed as `param` is. Collective only if it is sharded otherwise."""
     wanted = shard_index(param)
-    if (sharded := sharded_param(param)) and isinstance(sharded.extension, Subclass) and not sharded.extension.by_rows:
-        return _from_parts(value, param, sharded.extension, name)
+    if (sharded := sharded_param(param)) and isinstance(extension := sharded.extension, Subclass):
+        is_whole = type(value) is type(sharded.shard)
+        if is_whole or not extension.by_rows:
+            return _from_parts(value, param, extension, name)
     if isinstance(value, DTensor):
         same_mesh = value.device_mesh is param.device_mesh or _check_mesh(value, param, name)
         if same_mesh and value.placements == param.placements:
@@ -76,7 +89,7 @@ def shard_like(value: Tensor, param: DTensor, name: str) -> DTensor:
 
 
 def _from_parts(value: Tensor, param: DTensor, extension: Subclass, name: str) -> DTensor:
-    """For a subclass whose shard cannot be quantised or sliced on its own, such as NF4."""
+    """Cuts a subclass's inner tensors, since not every subclass can be sliced, or quantised shard by shard."""
     given, ours = _torch.local_or_self(value), _torch.local_of(param)
     if type(given) is not type(ours) or (isinstance(value, DTensor) and _torch.cut_of(value) != _torch.cut_of(param)):
         raise ShardingError(
@@ -140,7 +153,8 @@ def full_tensors(tree: Tree, what: str, *, only: int | None = None, to_host: boo
 
     With `only`, the other ranks get None in their places.
     """
-    shards = [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, DTensor)]
+    parts = {id(leaf): _parts(leaf) for leaf in _torch.tree_leaves(tree) if isinstance(leaf, DTensor)}
+    shards = [part for _, its in parts.values() for part in its.values() if isinstance(part, DTensor)]
     full: dict[int, Tensor | None] = {}
     if coordinator := runtime.coordinators.of_tensors(shards):
         words = f"gather {what} ({len(shards)} tensors, {sum(t.numel() for t in shards)} elements)"
@@ -151,4 +165,20 @@ def full_tensors(tree: Tree, what: str, *, only: int | None = None, to_host: boo
     def plain(tensor: Tensor) -> Tensor | None:
         return full[id(tensor)] if isinstance(tensor, DTensor) else tensor.to(CPU) if to_host else tensor
 
-    return cast(Tree, _torch.tree_map_only(Tensor, plain, tree))
+    def joined(tensor: Tensor) -> Tensor | None:
+        extension, its = parts.get(id(tensor), (None, {"": tensor}))
+        found: dict[str, Any] = {name: plain(part) for name, part in its.items()}
+        if extension is None:
+            return found[""]  # type: ignore[no-any-return]
+        return None if any(part is None for part in found.values()) else extension.weight_from(found)
+
+    return cast(Tree, _torch.tree_map_only(Tensor, joined, tree))
+
+
+def _parts(tensor: DTensor) -> tuple[Subclass | None, dict[str, Tensor]]:
+    """A tensor-subclass weight is gathered part by part, and stays of its class."""
+    extension = param.extension if (param := sharded_param(tensor)) else _subclass_entries.get(tensor)
+    if not isinstance(extension, Subclass):
+        return None, {"": tensor}
+    parts = extension.parts(_torch.local_of(tensor)).items()
+    return extension, {name: extension.mesh.distributed(part, extension.layouts[name]) for name, part in parts}

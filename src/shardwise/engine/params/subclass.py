@@ -39,7 +39,7 @@ def inner_names(tensor: Tensor) -> dict[str, str]:
 
 class Subclass(Composite):
     def __init__(self, param: Tensor, mesh: MeshInfo, module: nn.Module) -> None:
-        self._names, self._module, self._device = inner_names(param), weakref.ref(module), mesh.device
+        self.mesh, self._names, self._module = mesh, inner_names(param), weakref.ref(module)
         self._layout = layout = mesh.layout(param.shape)
         self._shell = _torch.rewrapped(param, dict.fromkeys(_torch.inner_tensors(param)))
         vars(self._shell).pop("_is_param", None)
@@ -53,7 +53,7 @@ class Subclass(Composite):
         self.follows_precision = self.by_rows or param.requires_grad
         if self._hooked:
             whole = mesh.device_mesh
-            self._mesh = whole if whole.ndim == 1 else DeviceMesh.from_group(whole.get_group(1), whole.device_type)
+            self._shards = whole if whole.ndim == 1 else DeviceMesh.from_group(whole.get_group(1), whole.device_type)
             self._takes_context = len(inspect.signature(param.fsdp_pre_all_gather).parameters) > 1  # type: ignore[attr-defined]
 
     def _split_by_class(self, param: Tensor) -> list[str] | None:
@@ -102,13 +102,13 @@ class Subclass(Composite):
             )
         if as_stored or not self._hooked:
             return super().pre_all_gather(shard, layout, dtype, as_stored)
-        if shard.device != self._device:  # it is offloaded, and the hook may run a collective
+        if shard.device != (device := self.mesh.device):  # it is offloaded, and the hook may run a collective
             inner = {name: getattr(shard, name) for name in _torch.inner_tensors(shard)}
-            moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in inner.items()}
-            shard = _torch.rewrapped(shard, moved, device=self._device)
+            moved = {name: tensor.to(device, non_blocking=True) for name, tensor in inner.items()}
+            shard = _torch.rewrapped(shard, moved, device=device)
         policy = SimpleNamespace(param_dtype=dtype, reduce_dtype=None, output_dtype=None, cast_forward_inputs=True)
         context = torch.Size(layout.shape), Layout(layout.shape).strides, self._module(), policy
-        tensors, metadata = shard.fsdp_pre_all_gather(self._mesh, *context[: 4 * self._takes_context])
+        tensors, metadata = shard.fsdp_pre_all_gather(self._shards, *context[: 4 * self._takes_context])
         payloads = [Payload(one, _side_by_side(one, layout), one.dtype) for one in map(torch.atleast_1d, tensors)]
         return payloads, (shard, metadata, dtype)
 
