@@ -22,7 +22,7 @@ CHECKS = [
     (Coordinator, "begin"),
     (Coordinator, "end"),
     (Coordinator, "_need"),
-    (UnshardedUnit, "check_unwritten"),
+    (UnshardedUnit, "check_writes"),
     (wrappers, "_follow_changes"),
 ]
 CHECKS += [(optimizer_hooks, "before_step"), (optimizer_hooks, "after_step")]

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 import shardwise
 from harness import run
@@ -61,7 +61,9 @@ def backprop(model, x):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    """By torch's own means, which are also faster than a checked `full_tensor()`."""
+    tensor = tensor.detach()
+    return (DTensor.full_tensor(tensor) if isinstance(tensor, DTensor) else tensor).clone()
 
 
 def sgd(model):
@@ -75,13 +77,21 @@ def pair(build=Stack, **options):
     return plain, shardwise.shard(copy.deepcopy(plain), **options)
 
 
+def _comparable(got, want):
+    """Each rank checks its own rows, where that is all there is to the placement. Gathers would be slow."""
+    if not isinstance(got, DTensor) or got.placements != (Shard(0),) or got.shape != want.shape:
+        return whole(got), want
+    each = -(-len(want) // got.device_mesh.size())
+    return got.detach().to_local(), want[got.device_mesh.get_local_rank() * each :][:each]
+
+
 def assert_same(got, want, tolerance=1e-5):
     assert got.keys() == want.keys()
     for name in want:
         assert (got[name] is None) == (want[name] is None), f"{name} is None on one side only"
         if want[name] is not None:
-            value = whole(got[name])
-            torch.testing.assert_close(value, want[name], rtol=tolerance, atol=tolerance, msg=f"{name}: {{}}".format)
+            value, wanted = _comparable(got[name], want[name])
+            torch.testing.assert_close(value, wanted, rtol=tolerance, atol=tolerance, msg=f"{name}: {{}}".format)
 
 
 def weights(model):

@@ -238,7 +238,8 @@ def _check_methods(model: nn.Module, methods: Iterable[str]) -> list[str]:
 
 
 def _check_addition(survey: Survey, spec: MeshSpec, settings: Settings) -> None:
-    if not survey.units:
+    # A new module may hold only a tied weight, as the head does after `resize_token_embeddings`.
+    if not survey.units and all(module_state(m) for m in survey.names if list(m.parameters(recurse=False))):
         raise ShardingError("This model is already sharded, and has no new parameters. Call shardwise.shard once.")
     for module, entries in survey.units.items():
         state = module_state(module)

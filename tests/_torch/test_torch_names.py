@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils._foreach_utils import _has_foreach_support
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from harness import run
@@ -27,14 +28,32 @@ class Listen(_torch.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_versions_bases_and_owners_follow_views():
+def test_versions_and_owners_follow_views():
     base = torch.zeros(4)
     assert _torch.is_sole_owner(base)
     view = base[1:].add_(1)
     assert (_torch.version(base), _torch.is_sole_owner(base)) == (1, False)
     assert not _torch.has_own_operators(base) and _torch.has_own_operators(FakeTensorMode().from_tensor(base))
     assert _torch.has_storage(view) and not _torch.has_storage(base.to_sparse())
-    assert _torch.view_base(view) is _torch.view_base(base) is base
+    assert _torch.versions_of([view]) == [1] and _torch.require_grad([view, torch.nn.Parameter(base)]) == [False, True]
+    assert list(_torch.have_aliases([base, torch.ones(1)])) == [True, False]
+
+
+def test_a_storage_and_its_aliases_can_be_moved_off_borrowed_memory():
+    array = torch.zeros(4).numpy()
+    base = torch.from_numpy(array)
+    view = base[1:]
+    _torch.move_to_own_memory(base)
+    array[:] = 1
+    assert view.tolist() == [0, 0, 0]
+
+
+def test_subclasses_can_be_switched_back_on():
+    class Marked(torch.Tensor):
+        pass
+
+    with _torch.subclasses_as_plain(), _torch.subclasses_enabled():
+        assert type(torch.ones(1).as_subclass(Marked) + 1) is Marked
 
 
 def test_many_tensors_are_packed_copied_and_walked_in_one_call():
@@ -145,8 +164,9 @@ def dtensors(rank, world):
     assert torch.equal(tensor.full_tensor(), 2 * rows)
     on_its_way = distribute_tensor(rows, inner, [Shard(0)]).redistribute(placements=[Replicate()], async_op=True)
     assert type(_torch.arrived(_torch.local_of(on_its_way))) is torch.Tensor
-    _torch.dtensor_handlers()[torch.ops.aten.sin.default] = lambda operator, args, kwargs: local
-    assert tensor.sin() is local
+    subclass = type("Subclass", (type(tensor),), {})
+    _torch.allow_foreach(subclass)
+    assert _has_foreach_support([_torch.make_dtensor(local, spec, subclass)], torch.device("cpu"))
 
 
 def test_dtensors_can_be_made_opened_and_laid_over_joined_meshes():
@@ -227,26 +247,6 @@ def test_fused_norms_and_products_take_each_tensor_by_itself():
     assert torch.stack(_torch.norm_of_each(tensors, 2, torch.float32)).tolist() == [12e4, 3]
     _torch.multiply_each_(tensors, torch.tensor(0.5))
     assert [tensor[0].item() for tensor in tensors] == [3e4, 0.5]
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
-def test_a_fused_optimizer_gives_its_parameters_first_to_a_listed_operator(kind):
-    param = torch.zeros(3)
-    param.grad = torch.ones(3)
-    with Listen() as mode:
-        kind([param], fused=True).step()
-    (operator,) = set(mode.seen) & set(_torch.fused_optimizer_operators())
-    assert operator._schema.arguments[0].name == "self"
-
-
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
-def test_a_foreach_optimizer_calls_listed_operators(kind):
-    param = torch.zeros(3)
-    param.grad = torch.ones(3)
-    with Listen() as mode:
-        kind([param], foreach=True).step()
-    called = {operator for operator in mode.seen if "_foreach_" in str(operator)}
-    assert called and called <= set(_torch.foreach_operators())
 
 
 def test_unscaling_finds_overflows_with_torchs_kernel_and_without_it(monkeypatch):

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -223,6 +224,22 @@ def test_a_slow_rank_is_logged_and_is_no_fault(transport):
     assert all(result.ok for result in results)
     assert "waiting for rank 1," in results[0].output and "layers." in results[0].output
     assert "waiting for" not in results[1].output
+
+
+def press_ctrl_c_behind_a_stuck_rank(rank, world, transport):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model = warmed_up(rank, transport)
+    if rank == 1:
+        model.layers[1].expand.register_full_backward_hook(lambda *_: time.sleep(5))
+    else:
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    backprop(model, batch(rank))
+
+
+def test_ctrl_c_ends_a_wait_for_a_stuck_rank():
+    interrupted, stuck = outcomes(press_ctrl_c_behind_a_stuck_rank, "c10d")
+    assert isinstance(interrupted.error, KeyboardInterrupt), interrupted.report
+    assert "rank 0 was interrupted in" in str(stuck.error)  # so it did not wait for this rank
 
 
 @both_transports

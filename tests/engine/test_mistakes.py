@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -64,12 +63,12 @@ class Writes(Layer):
 
 
 @check
-def a_weight_changed_in_forward(rank, world, transport):
+def a_weight_changed_in_forward_differently_on_each_rank(rank, world, transport):
     plain, model = pair(lambda: Stack(Writes), transport=transport)
     for Writes.write in (
-        lambda linear: linear.weight.mul_(2),
-        lambda linear: linear.weight.data[0].zero_(),
-        lambda linear: setattr(linear.weight, "data", linear.weight * 2),
+        lambda linear: linear.weight.mul_(2 + rank),
+        lambda linear: linear.weight.data[rank].zero_(),
+        lambda linear: setattr(linear.weight, "data", linear.weight * rank),
         lambda linear: setattr(linear, "weight", nn.Parameter(linear.weight * 2)),
     ):
         with pytest.raises(ShardingError, match=r"layers.0.expand.weight was changed .*write=True"):
@@ -163,47 +162,6 @@ def a_weight_frozen_or_unfrozen_in_its_own_forward(rank, world, transport):
         expand.wanted = not before
         with pytest.raises(ShardingError, match="layers.1.expand.weight was frozen or unfrozen .* between passes"):
             model(batch(rank))
-
-
-@check
-def a_loss_that_reads_a_parameter_outside_the_model(rank, world, transport):
-    model = Stack()
-    model.temperature = nn.Parameter(torch.ones(()))
-    optimizer = sgd(shardwise.shard(model, transport=transport))
-    with warnings.catch_warnings(action="error"):
-        for param in model.parameters():
-            param.grad = torch.zeros_like(param)
-        optimizer.step()
-        backprop(model, batch(rank))
-        optimizer.step()
-    (model.temperature * (rank + 1)).backward()
-    with pytest.warns(UserWarning, match="temperature has a gradient .* not averaged .* shardwise.gathered"):
-        optimizer.step()
-
-
-@check
-def a_write_to_some_rows_of_a_shard(rank, world, transport):
-    plain, model = pair(transport=transport)
-    weight = model.last.weight
-    writes = (
-        lambda: weight.data[1].fill_(0),
-        lambda: weight[1].data.mul_(2),
-        lambda: weight[1:3][0].fill_(1),
-        lambda: weight.__setitem__(4, 0),
-        lambda: weight.data.__setitem__(slice(3, None), weight.data[:2]),
-        lambda: nn.init.normal_(weight.chunk(2)[0]),
-        lambda: nn.init.zeros_(weight.narrow(0, 1, 2)),
-    )
-    for write in writes:
-        with torch.no_grad(), pytest.raises(ShardingError, match="rows of a sharded tensor .* write=True"):
-            write()
-    for one in (plain, model):
-        one.last.weight.data[:, 1].zero_()
-        one.last.weight.data[:, 2:4] = one.last.weight.data[:, 4:]
-        one.last.bias.data[:].mul_(2)
-    assert_same({"read": weight[1:3].clone().add_(weight[0])}, {"read": plain.last.weight[1:3] + plain.last.weight[0]})
-    assert weight[4, 0].item() == plain.last.weight[4, 0].item()
-    train_both(plain, model, rank, world)
 
 
 @check

@@ -440,8 +440,6 @@ def assigning_to_data_takes_effect(rank, world, transport):
     outputs = []
     matches(rank, world, transport, between=by_hand)
     torch.testing.assert_close(outputs[1::2], outputs[::2])
-    with pytest.raises(shardwise.ShardingError, match="last.bias is sharded.*write=True"):
-        pair()[1].last.bias.data = torch.ones(5)
 
 
 @check
@@ -462,10 +460,10 @@ def parameter_hooks_see_the_sharded_gradient_once(rank, world, transport):
     plain, model = pair(lambda: Stack(Routed, by_rank), transport=transport)
     calls = []
     for name, param in model.named_parameters():
-        param.register_hook(lambda grad, name=name: calls.append((name, type(grad))))
-        param.register_post_accumulate_grad_hook(lambda p, name=name: calls.append((name, type(p.grad))))
+        param.register_hook(lambda grad, name=name: calls.append((name, isinstance(grad, DTensor))))
+        param.register_post_accumulate_grad_hook(lambda p, name=name: calls.append((name, isinstance(p.grad, DTensor))))
     train_both(plain, model, rank, world, steps=1)
-    assert Counter(calls) == {(name, DTensor): 2 for name in weights_of(model) if "experts.2" not in name}
+    assert Counter(calls) == {(name, True): 2 for name in weights_of(model) if "experts.2" not in name}
 
 
 @check

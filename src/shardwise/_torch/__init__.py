@@ -4,6 +4,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from shardwise._torch.autograd import (
+    StopRecomputation,
     after_backward,
     backward_has_targets,
     computing_gradients,
@@ -21,10 +22,10 @@ from shardwise._torch.autograd import (
     top_saved_hooks,
 )
 from shardwise._torch.dtensors import (
+    allow_foreach,
     arrived,
     can_join,
     cut_of,
-    dtensor_handlers,
     dtensor_spec,
     joined_mesh,
     local_of,
@@ -38,8 +39,6 @@ from shardwise._torch.dtensors import (
 from shardwise._torch.dynamo import never_compiled, never_compiled_itself, untraced
 from shardwise._torch.gradients import (
     OpenGradScaler,
-    foreach_operators,
-    fused_optimizer_operators,
     multiply_each_,
     norm_of_each,
     optimizer_of_groups,
@@ -77,16 +76,20 @@ from shardwise._torch.tensors import (
     grouped_product,
     has_own_operators,
     has_storage,
+    have_aliases,
     hollow,
     inner_tensors,
     is_sole_owner,
     item_operator,
+    move_to_own_memory,
+    require_grad,
     restride_hollow,
     rewrapped,
     subclasses_as_plain,
+    subclasses_enabled,
     tree_leaves,
     tree_map_only,
     version,
-    view_base,
+    versions_of,
     written_by,
 )

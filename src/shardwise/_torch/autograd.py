@@ -10,10 +10,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 
 from shardwise._torch.dynamo import never_compiled_itself
 
+StopRecomputation: type[Exception] = checkpoint._StopRecomputationError  # once checkpointing has all that it needs
 push_saved_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 saved_hooks_allowed: Callable[[], bool] = cast(Any, torch._C._autograd)._saved_tensors_hooks_is_enabled

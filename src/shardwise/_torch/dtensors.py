@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,12 +13,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _foreach_utils
 
 
 def dtensor_spec(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: torch.Size,
+    dtype: torch.dtype,
+    stride: tuple[int, ...] | None = None,
 ) -> DTensorSpec:
-    stride = torch.empty(shape, device="meta").stride()
+    stride = torch.empty(shape, device="meta").stride() if stride is None else stride
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, dtype))
 
 
@@ -31,18 +37,19 @@ def local_or_self(tensor: Tensor) -> Tensor:
     return local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def dtensor_handlers() -> dict[Any, Callable[[Any, Sequence[Any], dict[str, Any]], Any]]:
-    """The functions that take the place of DTensor's dispatch, by operator."""
-    return DTensor._op_dispatcher._custom_op_handlers  # type: ignore[return-value]
+def allow_foreach(cls: type[DTensor]) -> None:
+    """Optimizers and clipping choose their kernels for many tensors by exact type."""
+    for types in (_foreach_supported_types, _foreach_utils._foreach_supported_types):
+        cast(Any, types).append(cls)
 
 
 def take_local(tensor: DTensor, source: DTensor) -> None:
     tensor._local_tensor, tensor._spec = source._local_tensor.detach(), source._spec
 
 
-def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
+def make_dtensor(local: Tensor, spec: DTensorSpec, cls: type[DTensor] = DTensor) -> DTensor:
     """Unlike `DTensor.from_local`, this leaves `local` on its device, and takes under 2 microseconds."""
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+    return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
 def arrived(tensor: Tensor) -> Tensor:

@@ -30,18 +30,6 @@ def unscale_and_check_(tensors: list[Tensor], factor: Tensor) -> Tensor:
     return found
 
 
-def fused_optimizer_operators() -> list[Any]:
-    """Each takes lists of tensors, the parameters first, and changes them in place."""
-    packets = [getattr(torch.ops.aten, f"_fused_{name}_") for name in ("adam", "adamw", "sgd", "adagrad")]
-    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
-
-
-def foreach_operators() -> list[Any]:
-    """Each applies one operation to every position of its lists."""
-    packets = [getattr(torch.ops.aten, name) for name in dir(torch) if name.startswith("_foreach_")]
-    return [getattr(packet, overload) for packet in packets for overload in packet.overloads() if "out" not in overload]
-
-
 def optimizer_of_groups(
     optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], pre_hooks: bool = True
 ) -> torch.optim.Optimizer:

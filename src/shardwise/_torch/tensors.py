@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
@@ -16,12 +16,26 @@ TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 subclasses_as_plain: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+subclasses_enabled: Callable[[], contextlib.AbstractContextManager[None]] = cast(Any, torch._C)._EnableTorchFunction
 chunk_cat: Callable[..., Tensor] = torch._chunk_cat
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = cast(Any, torch._foreach_copy_)
 cast_operator = torch.ops.aten._to_copy.default
 item_operator = torch.ops.aten._local_scalar_dense.default
 grouped_product = torch.ops.aten._grouped_mm.default
+_raw_version, _raw_requires_grad = (getattr(Tensor, name).__get__ for name in ("_version", "requires_grad"))
 version: Callable[[Tensor], int] = attrgetter("_version")  # how often a tensor has been changed in place
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Faster than `version` for tensors whose class has a `__torch_function__`."""
+    with subclasses_as_plain():
+        return list(map(_raw_version, tensors))
+
+
+def require_grad(tensors: Iterable[Tensor]) -> list[bool]:
+    """Each one's `requires_grad`, in the same way."""
+    with subclasses_as_plain():
+        return list(map(_raw_requires_grad, tensors))
 
 
 def has_own_operators(tensor: Tensor) -> bool:
@@ -34,15 +48,22 @@ def has_storage(tensor: Tensor) -> bool:
     return bool(torch._C._has_storage(tensor))
 
 
-def view_base(tensor: Tensor) -> Tensor:
-    base = tensor._base
-    return tensor if base is None else base
-
-
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no other tensor uses this tensor's memory."""
     storage = tensor.untyped_storage()
     return bool(cast(Any, torch._C)._storage_Use_Count(storage._cdata) == 2)  # the tensor, and `storage`
+
+
+def have_aliases(tensors: Iterable[Tensor]) -> Iterator[bool]:
+    """The opposite of `is_sole_owner`, for many plain tensors, with no Python call for each."""
+    storages = list(map(Tensor.untyped_storage, tensors))
+    return map((2).__lt__, map(cast(Any, torch._C)._storage_Use_Count, map(attrgetter("_cdata"), storages)))
+
+
+def move_to_own_memory(tensor: Tensor) -> None:
+    """Give the tensor's storage, and so all its aliases, a private copy of its bytes."""
+    storage = tensor.untyped_storage()
+    cast(Any, storage)._swap_data_ptr_(storage.clone())
 
 
 def hollow(

@@ -4,6 +4,7 @@ This file is its whole interface: other packages import only these names. Import
 
     setup      turning a plain model into a sharded one
     module     what the engine adds to modules: wrappers, state dicts, `gathered`
+    tensor     parameters and gradients between passes, which act as the full tensors
     runtime    the running pass: residency, autograd nodes, saved tensors
     schedule   one order of collectives on all ranks
     comm       all-gather and reduce-scatter

@@ -108,7 +108,7 @@ def plan(
 def _sizes(
     outline: Outline, trace: Trace, group: Group, optimizer: tuple[int, int], keep: bool, accumulate: bool
 ) -> dict[str, int]:
-    gathers = {unit: costs.gather_cost(unit, group) for unit in outline.units}
+    gathers = {unit: costs.gather_cost(unit, group, keep) for unit in outline.units}
     reduces = {unit: costs.reduce_cost(unit, group) for event, unit in trace if event is Event.REDUCE}
     replay = functools.partial(Replay, gathers, reduces, keep=keep, offload=group.offload, accumulate=accumulate)
     # As in the engine, a first step shows the order in which later ones prefetch.

@@ -64,12 +64,13 @@ def pinned_slack(units: Sequence[OutlinedUnit], group: Group) -> int:
     return sum(layout.sizes) - sum(sizes)
 
 
-def gather_cost(unit: OutlinedUnit, group: Group) -> GatherCost:
+def gather_cost(unit: OutlinedUnit, group: Group, keep: bool) -> GatherCost:
+    """In shared memory a weight is only a view, unless the graph is to `keep` it beyond the forward."""
     whole, travelling = 0, []
     for index, weight in enumerate(unit.weights):
         rows, dtype = group.layout(weight), weight.compute_dtype
         at_hand = group.transport is SharedMemory if rows.ranks > 1 else not group.offload
-        if not (at_hand and dtype is weight.dtype):
+        if not (at_hand and dtype is weight.dtype) or (keep and rows.ranks > 1):
             whole += rows.ranks * rows.chunk * dtype.itemsize
         if rows.ranks > 1 and not at_hand:
             travelling.append((index, dtype, rows.chunk, dtype.itemsize))

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from shardwise import _torch
 from shardwise.device import release_cache, stall_detector
 from shardwise.transport import links
+from shardwise.transport.interrupts import Interrupts
 from shardwise.transport.roll_call import roll_call
 from shardwise.transport.watchdog import Watchdog, name_ranks, resolve_warn_after
 
@@ -53,7 +54,8 @@ class RankGroup:
         else:  # the fake backend's other ranks do not exist, and agree with everything
             self._tree, alarms = links.Tree(), links.Tree()
             self._speaks_for = (1 << self.size) - 1
-        self.watchdog = Watchdog(alarms, self.rank, ranks, seconds, self._abort, stall_detector(device), warn_after)
+        stall, interrupts = stall_detector(device), Interrupts() if connects and self.backend == "gloo" else None
+        self.watchdog = Watchdog(alarms, self.rank, ranks, seconds, self._abort, stall, warn_after, interrupts)
 
     def subgroup(self, ranks: tuple[int, ...]) -> dist.ProcessGroup:
         """Its own process group over these ranks. The first call is a collective call of theirs."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardwise.device import StallDetector
 from shardwise.errors import RankError
+from shardwise.transport.interrupts import Interrupts
 from shardwise.transport.links import Link, Tree
 
 log = logging.getLogger("shardwise")
@@ -61,8 +62,11 @@ class Watchdog:
         abort: Callable[[], None],
         stall: StallDetector | None,
         warn_after: float,
+        interrupts: Interrupts | None,
     ) -> None:
         self._stall, self.warn_after = stall, warn_after  # the model that ran last sets `warn_after`
+        self._interrupts = interrupts
+        self._interrupted: tuple[object, float] = (None, 0.0)  # the wait in which Ctrl-C came, and when
         self._timeout = timeout
         self._rank, self._ranks = rank, ranks
         self._links = tree.links
@@ -133,9 +137,14 @@ class Watchdog:
         with selectors.DefaultSelector() as selector:
             for link in self._links:
                 selector.register(link.socket, selectors.EVENT_READ, link)
+            if self._interrupts:
+                selector.register(self._interrupts.socket, selectors.EVENT_READ)
             while not self._closed:
                 for key, _ in selector.select(TICK):
-                    if not self._hear(key.data):
+                    if self._interrupts and key.data is None:
+                        if self._interrupts.heard_ctrl_c():
+                            self._interrupted = (self._waiting, time.monotonic())
+                    elif not self._hear(key.data):
                         selector.unregister(key.fileobj)
                 if not self._closed:
                     self._look_at_clock()
@@ -185,6 +194,8 @@ class Watchdog:
                 self._abort()
             return
         what, since = waiting or ("", now)
+        if waiting and waiting is self._interrupted[0] and now - self._interrupted[1] > 1:  # only an abort ends it
+            self.fail(f"The job cannot go on: rank {self._ranks[self._rank]} was interrupted in {what or 'a call'}.")
         timed = bool(what)  # the device may be in a collective of the user's, which has a timeout of its own
         if stalled and not timed:
             what, since = "a wait for its device", stalled
@@ -230,18 +241,21 @@ class Watchdog:
 
 
 class _Waiting:
-    __slots__ = ("_outer", "_watch", "_what")
+    __slots__ = ("_listens", "_outer", "_watch", "_what")
 
     def __init__(self, watch: Watchdog, what: str) -> None:
         self._watch, self._what = watch, what
 
     def __enter__(self) -> None:
-        self._outer = self._watch._waiting
+        self._outer, interrupts = self._watch._waiting, self._watch._interrupts
+        self._listens = interrupts if interrupts and not self._outer and interrupts.listen() else None
         self._watch._waiting = (self._what, time.monotonic())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         watch = self._watch
         watch._waiting = self._outer
+        if self._listens:
+            self._listens.stop()
         if error is None or isinstance(error, RankError):
             return
         if _may_be_a_lost_peer(error):

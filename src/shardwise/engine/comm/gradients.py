@@ -11,7 +11,6 @@ from shardwise.engine.params import ShardedParam, Unit
 
 
 def as_gradient(param: ShardedParam, shard: Tensor) -> Tensor:
-    param.grad_is_ours = True
     return _torch.make_dtensor(shard, _torch.spec_of(param.tensor))
 
 

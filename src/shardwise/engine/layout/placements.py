@@ -18,8 +18,9 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def placed_like(model: DTensor, part: Tensor) -> DTensor:
-    """A DTensor with `model`'s shape and placements around `part`, which stays on its own device."""
-    return _torch.make_dtensor(part, _torch.dtensor_spec(model.device_mesh, model.placements, model.shape, part.dtype))
+    """A DTensor with `model`'s class, shape and placements around `part`, which stays on its own device."""
+    spec = _torch.dtensor_spec(model.device_mesh, model.placements, model.shape, part.dtype)
+    return _torch.make_dtensor(part, spec, type(model))
 
 
 def on_host(tensor: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """Converting the floating-point tensors in a module's inputs and outputs."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shardwise import _torch
 
 
 class Cast:
@@ -30,7 +33,10 @@ class Cast:
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(self._device, self._dtype if value.is_floating_point() and value.itemsize > 1 else None)
+            result = value.to(self._device, self._dtype if value.is_floating_point() and value.itemsize > 1 else None)
+            if result.itemsize < value.itemsize and not value.requires_grad:
+                _warn_if_buffer_is_rounded(value, result)
+            return result
         if isinstance(value, tuple):
             items = [self(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
@@ -62,3 +68,23 @@ def all_on_host(value: Any) -> bool:
     probe = Cast(None)
     probe(value)
     return all(found.is_cpu for found, _ in probe._done.values() if isinstance(found, Tensor))
+
+
+def watch_buffer(buffer: Tensor, name: str) -> None:
+    """Mark its memory, so that a `Cast` also recognises a slice of it."""
+    if buffer.is_floating_point() and _torch.has_storage(buffer):
+        vars(buffer.untyped_storage()).setdefault("shardwise_buffer", name)
+
+
+def _warn_if_buffer_is_rounded(value: Tensor, result: Tensor) -> None:
+    """Each buffer is looked at once, since that waits for the device."""
+    marks = vars(value.untyped_storage()) if _torch.has_storage(value) else {}
+    if name := marks.get("shardwise_buffer"):
+        marks["shardwise_buffer"] = None
+        if type(value) is Tensor and not torch.equal(result.to(value), value):
+            warnings.warn(
+                f"The {value.dtype} buffer {name} is passed to a unit, and mixed precision rounds it to {result.dtype} "
+                "with the other inputs. Tables such as rotary angles lose accuracy that way. To leave inputs as they "
+                "are, use shardwise.Precision(inputs=False), or cast_forward_inputs=False under shardwise.fsdp.",
+                stacklevel=2,
+            )

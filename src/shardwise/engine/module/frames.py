@@ -70,7 +70,7 @@ class Frame:
     def finish(self, output: Any) -> Any:
         """Make sure that a backward from this output is noticed, where it might reach no node or hook of ours."""
         mesh, settings = self.state.mesh, self.state.settings
-        unhooked = not settings.reshard_after_forward or mesh.gathers_views
+        unhooked = not settings.reshard_after_forward or mesh.shards.size == 1
         if self.outermost and (settings.divergent or unhooked) and not runtime.gathered_blocks:
             _on_backward(output, functools.partial(runtime.reach, mesh, settings))
         return output
@@ -110,8 +110,8 @@ class ForwardFrame(Frame):
             self._pinned += ((unsharded, group),)
         self._swap = self.modules.swap_in(weights, cast=bool(runtime.gathered_blocks))
         if settings.reshard_after_forward:
-            copies = torch.is_autocast_enabled(mesh.device.type) or any(u.gathers_copies for u in self.modules.units)
-            self._hooked = push_hooks(state.is_boundary, copies or not mesh.gathers_views)
+            free = mesh.shards.size == 1 and all(unit.uses_own_shards for unit in self.modules.units)
+            self._hooked = push_hooks(state.is_boundary, not free or torch.is_autocast_enabled(mesh.device.type))
         if state.is_boundary and runtime.spans.watched():
             self._unit = state.unit or next(iter(self.modules.units), None)
             self._span = runtime.spans.span("recompute" if _torch.in_backward() else "forward", self._unit)
@@ -156,4 +156,4 @@ class ForwardFrame(Frame):
         if swap is not None:
             self.modules.swap_out(swap, check=error is None)
         for unsharded, _ in pinned:
-            unsharded.check_unwritten()
+            unsharded.check_writes(may_keep=error is None or isinstance(error, _torch.StopRecomputation))

@@ -43,7 +43,7 @@ def unsharded_weights(
         finally:
             group.swap_out(swap, check=succeeded)
         for unsharded in own:
-            unsharded.check_unwritten()
+            unsharded.check_writes(may_keep=False)
     for unsharded in own if write else ():
         _write_back(unsharded, label)
 

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,9 @@ from torch.optim.optimizer import Optimizer
 
 from shardwise import _torch
 from shardwise.engine.comm.gradients import honour_zero_grad
-from shardwise.engine.layout.placements import local
 from shardwise.engine.module.low_bit_optimizers import finish_low_bit, prepare_low_bit
 from shardwise.engine.module.state_dict import fit_loaded_state
-from shardwise.engine.params import ShardedParam, sharded_param, successor
+from shardwise.engine.params import MeshInfo, ShardedParam, sharded_param, successor
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.runtime.unshard import pinned
 from shardwise.errors import ShardingError
@@ -31,7 +29,10 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     prepare_low_bit(optimizer, params)
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
-    if any(runtime.coordinators.of_mesh(mesh.device_mesh).joined for mesh in {unit.mesh for unit in units}):
+    coordinators = {runtime.coordinators.of_mesh(mesh.device_mesh) for mesh in {unit.mesh for unit in units}}
+    for coordinator in coordinators:
+        coordinator.steps.communicated = False
+    if any(coordinator.joined for coordinator in coordinators):
         raise ShardingError(
             "An optimizer step inside `with shardwise.join(model):` cannot be right: a rank that has left would not "
             "update its shards. Step after the block."
@@ -53,8 +54,6 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     runtime.pause()
     for param in params:
-        if not param.grad_is_ours and param.tensor.grad is not None:
-            _warn_of_own_gradient(param, local(param.tensor.grad))
         if param.unsynced_grad is not None:
             honour_zero_grad(param.unit)
         if param.unsynced_grad is not None:
@@ -66,8 +65,16 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @_torch.untraced
 def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    # Fused and foreach optimizers leave a DTensor's version as it was, and backward relies on it.
-    stepped = [param for param in _sharded_params(optimizer) if param.tensor.grad is not None]
+    stepped: list[ShardedParam] = []
+    for group in optimizer.param_groups:
+        by_mesh: dict[MeshInfo, list[ShardedParam]] = {}
+        for param in filter(None, map(sharded_param, group["params"])):
+            if param.tensor.grad is not None:
+                by_mesh.setdefault(param.unit.mesh, []).append(param)
+        for mesh, params in by_mesh.items():
+            runtime.coordinators.of_mesh(mesh.device_mesh).steps.record(group, params)
+            stepped += params
+    # An optimizer that works on the shards themselves leaves the versions as they were, and backward relies on them.
     torch.autograd.graph.increment_version([param.tensor for param in stepped])
     for unit in () if _torch.in_backward() else {param.unit for param in stepped}:
         unit.publish_changes()
@@ -86,16 +93,3 @@ def _sharded_params(optimizer: Optimizer) -> list[ShardedParam]:
                 "train nothing. Make the optimizer after shardwise.shard(model)."
             )
     return list(filter(None, params))
-
-
-def _warn_of_own_gradient(param: ShardedParam, shard: torch.Tensor) -> None:
-    """It is no error, since it is right where the ranks' terms are equal, as a penalty on the weights is."""
-    param.grad_is_ours = param.unit.mesh.rank_group.size == 1 or not shard.numel()
-    if not param.grad_is_ours and shard.any():  # torch's checkpoints step with zeros, to make state
-        param.grad_is_ours = True
-        warnings.warn(
-            f"{param.name} has a gradient that no forward of the model gave it, and that is not averaged over the "
-            "ranks. If it comes from a loss that reads the parameter outside the model and depends on this rank's "
-            "data, compute that loss inside `with shardwise.gathered(module):`.",
-            stacklevel=2,
-        )

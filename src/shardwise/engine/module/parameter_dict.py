@@ -13,6 +13,7 @@ from shardwise.engine.params import ShardedParam, sharded_param
 from shardwise.engine.runtime.lazy_weight import lazy_weight
 from shardwise.engine.runtime.runtime import CallKind, runtime
 from shardwise.engine.runtime.unshard import read
+from shardwise.engine.tensor.sharded_tensor import adopt
 
 
 class ParameterDict(dict[str, Any]):
@@ -57,7 +58,7 @@ class ParameterDict(dict[str, Any]):
         super().__setitem__(name, value)
         is_new_dtensor = isinstance(value, DTensor) and not sharded_param(value)
         if param and is_new_dtensor and _torch.cut_of(value) == _torch.cut_of(param.tensor):
-            param.hold(value)  # as `load_state_dict(assign=True)` does; what was tied stays tied
+            param.hold(adopt(value))  # as `load_state_dict(assign=True)` does; what was tied stays tied
         self.bind()
 
     def __delitem__(self, name: str) -> None:

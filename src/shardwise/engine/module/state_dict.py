@@ -19,6 +19,7 @@ from shardwise.engine.layout.placements import local, placed_like, shard_index
 from shardwise.engine.params import Subclass, sharded_param
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.schedule.router import Router
+from shardwise.engine.tensor.sharded_tensor import adopt
 from shardwise.errors import ShardingError
 
 Tree = TypeVar("Tree")
@@ -42,6 +43,11 @@ def _before_save(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 
 def _after_save(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
+    """A thread that only looks on gets shards, although the running forward has swapped in unsharded weights."""
+    state = vars(module).get("_shardwise")
+    for name, param in state.parameters.sharded.items() if state and runtime.on_other_thread() else ():
+        if not isinstance(state_dict.get(prefix + name, param.tensor), type(param.tensor)):
+            state_dict[prefix + name] = param.tensor.detach()
     for name, tensor in dict.items(module._parameters):
         if (param := sharded_param(tensor)) and isinstance(param.extension, Subclass) and prefix + name in state_dict:
             _subclass_entries[state_dict[prefix + name]] = param.extension
@@ -139,7 +145,7 @@ def fit_loaded_state(optimizer: Optimizer) -> None:
         return
     for param, entry in optimizer.state.items():
         for name, value in entry.items() if isinstance(entry, dict) else ():
-            if not isinstance(value, Tensor) or isinstance(value, DTensor):
+            if not isinstance(adopt(value) if sharded_param(param) else value, Tensor) or isinstance(value, DTensor):
                 continue
             if name in OPTIMIZER_COUNTERS:
                 entry[name] = value.clone()

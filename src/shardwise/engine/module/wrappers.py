@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
+from shardwise.engine.module.casts import watch_buffer
 from shardwise.engine.module.frames import ForwardFrame, Frame
 from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState, module_state
 from shardwise.engine.module.rewind import Rewind
@@ -233,5 +234,7 @@ def _adopt(module: nn.Module, above: ModuleState, name: str) -> None:
         state = ModuleState(module, name, above.mesh, above.settings)
         state.parameters.bind()
         wrap_methods(module, state)
+    for key, buffer in module.named_buffers(recurse=False):
+        watch_buffer(buffer, f"{name}.{key}".lstrip("."))
     for key, child in module.named_children():
         _adopt(child, state or above, f"{name}.{key}".lstrip("."))

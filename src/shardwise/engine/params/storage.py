@@ -3,7 +3,9 @@
 Each unit has one storage, which `storage_for` picks.
 """
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,6 +64,9 @@ class Storage:
     def discard_stray_writes(self) -> None:
         """Undo a refused write to one of `views`."""
 
+    def release_views(self) -> None:
+        """Called before a round ends. Whoever still holds one of `views` must no longer see other ranks' writes."""
+
     def wait_for_reads(self) -> None:
         """Called as a round ends. Afterwards the user's code may write to the shards."""
 
@@ -96,6 +101,7 @@ class SharedStorage(Storage):
         super().__init__(mesh, settings)
         self._mapping: SharedMapping | None = None
         self._seats: dict[Stored, _Seat] = {}
+        self._new_view: dict[Stored, Callable[[], Tensor]] = {}
         self._versions: dict[Stored, int] = {}  # of `views`, as the engine left them
 
     def place(self, params: Sequence[Stored]) -> None:
@@ -104,11 +110,12 @@ class SharedStorage(Storage):
         sizes = [aligned(param.layout.numel * param.dtype.itemsize) for param in split]
         assert isinstance(self._mesh.shards, SharedMemory)
         self._mapping = mapping = self._mesh.shards.map(sum(sizes)) if split else None
-        self.views, self._seats, offset = {}, {}, 0
+        self.views, self._new_view, self._seats, offset = {}, {}, {}, 0
         if mapping:  # without room, the unit falls back to the process group
             for param, size in zip(split, sizes, strict=True):
                 layout, dtype = param.layout, param.dtype
-                self.views[param] = param.mark(mapping.tensor(offset, layout.shape, dtype, writable=False))
+                self._new_view[param] = functools.partial(mapping.tensor, offset, layout.shape, dtype, writable=False)
+                self.views[param] = param.mark(self._new_view[param]())
                 if all(layout.local_shape):
                     start = offset + layout.rank * layout.chunk * dtype.itemsize
                     shard = mapping.tensor(start, layout.local_shape, dtype, writable=True)
@@ -140,6 +147,14 @@ class SharedStorage(Storage):
     def discard_stray_writes(self) -> None:
         if self._mapping:
             self._mapping.discard_stray_writes()
+
+    def release_views(self) -> None:
+        """A view that the model has returned or kept becomes a copy, as it is on any other transport."""
+        for param in list(itertools.compress(self.views, _torch.have_aliases(self.views.values()))):
+            _torch.move_to_own_memory(self.views[param])
+            if _torch.version(self.views[param]) != self._versions[param]:
+                self.discard_stray_writes()
+            self.views[param], self._versions[param] = param.mark(self._new_view[param]()), 0
 
     def _current_versions(self) -> dict[Stored, int]:
         return dict(zip(self.views, map(_torch.version, self.views.values()), strict=True))

@@ -7,24 +7,26 @@ import itertools
 import operator
 import weakref
 import zlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.engine.layout.bitmask import bits, mask_of
-from shardwise.engine.params.extension import PLAIN, Composite, Extension
+from shardwise.engine.layout.placements import placed_like
+from shardwise.engine.params.extension import Extension
 from shardwise.engine.params.mesh_info import MeshInfo
 from shardwise.engine.params.settings import Settings, lowered
 from shardwise.engine.params.storage import storage_for
-from shardwise.engine.params.weights import Origin, mark
+from shardwise.engine.params.weights import Origin, mark, warn_of_stale_view
 
 # Two weak indexes. Attributes of the tensors would be copied and pickled with them.
 _by_replaced = WeakIdKeyDictionary()
 _by_tensor_id: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
-_requires_grad, _dtype, _is_meta = map(operator.attrgetter, ("requires_grad", "dtype", "is_meta"))
+_dtype, _is_meta = map(operator.attrgetter, ("dtype", "is_meta"))
 
 
 def sharded_param(tensor: object) -> ShardedParam | None:
@@ -38,8 +40,8 @@ def successor(tensor: Tensor) -> ShardedParam | None:
     return sharded_param(tensor) or (_by_replaced[tensor]() if tensor in _by_replaced else None)
 
 
-def as_parameter(shard: Tensor, spec: _torch.DTensorSpec, like: Tensor, extension: Extension = PLAIN) -> nn.Parameter:
-    tensor = nn.Parameter(_torch.make_dtensor(shard, spec), requires_grad=like.requires_grad)
+def as_parameter(sharded: Tensor, like: Tensor, extension: Extension) -> nn.Parameter:
+    tensor = nn.Parameter(sharded, requires_grad=like.requires_grad)
     vars(tensor).update(extension.attributes(like))
     return tensor
 
@@ -52,7 +54,6 @@ class ShardedParam:
         self.name, self.index = name, len(self.unit.params)
         self.exempt = exempt  # from mixed precision
         self.extension = extension
-        self.unit.has_composites |= isinstance(extension, Composite)
         self._stored: dict[str, tuple[Tensor, Tensor]] = {}  # each part, and what `stored_parts` gave for it
         self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
         self.split = self.layout.ranks > 1
@@ -60,7 +61,6 @@ class ShardedParam:
         self.homes: list[tuple[dict[str, Any], str]] = []  # where modules register it: each `_parameters` and key
         self.unsynced_grad: Tensor | None = None  # the unsharded gradient that `no_sync` has accumulated
         self.grad_seen: tuple[int, int] | None = None  # identifies `.grad` meanwhile, to notice a `zero_grad`
-        self.grad_is_ours = tensor.grad is not None  # whether a `.grad` can have come from the engine
         self.consumer: Any = None  # a `GradientConsumer`, which takes the gradient during backward
         for around in {group, self.unit.full_group}:
             around.params.append(self)
@@ -77,6 +77,17 @@ class ShardedParam:
         _by_tensor_id[id(tensor)] = self
         for home, name in self.homes:
             dict.__setitem__(home, name, tensor)
+
+    def resize(self, full: Tensor) -> DTensor:
+        """Lay the parameter out anew, for values of another shape. Returns their shard, which the caller assigns."""
+        mesh = self.unit.mesh
+        self.layout = layout = mesh.layout(full.shape)
+        self.split, self.unsynced_grad, self.tensor.grad = layout.ranks > 1, None, None
+        self.unit.params_changed()
+        shard = self.unit.storage.empty(layout.local_shape, full.dtype).copy_(layout.shard_of(full))
+        return _torch.make_dtensor(
+            shard, _torch.dtensor_spec(mesh.device_mesh, mesh.placements(layout), full.shape, full.dtype)
+        )
 
     def replaces(self, old: Tensor) -> None:
         """Let `successor` find this from a parameter that the user may still hold."""
@@ -147,8 +158,9 @@ class Unit:
         self.identities: list[int] = []
         self.published_versions: list[int] = []
         self.messages: dict[Any, Any] = {}  # a cache, by what they are for
-        self.has_composites = False  # whose parts are sent even where the storage has views
         self.replicas_differ = False  # whether `.grad` still lacks the all-reduce between replicas
+        # Gathered memory that something still held when it was resharded, with the parameter's version then.
+        self.escaped: dict[ShardedParam, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         self._copies = 0
         self._peers = peers  # all live units on the same ranks
         peers.add(self)
@@ -158,14 +170,13 @@ class Unit:
         return self.full_group.name
 
     @property
-    def gathers_copies(self) -> bool:
-        """Whether its unsharded weights take memory of their own, or are only views of the shards."""
-        sends = self.mesh.shards.size > 1 and (self.has_composites or not self.storage.views)
-        return bool(sends or self.settings.offload or self.settings.precision.compute)
+    def uses_own_shards(self) -> bool:
+        """Whether its unsharded weights are this rank's shards themselves, which cost nothing to keep."""
+        return self.mesh.shards.size == 1 and not (self.settings.offload or self.settings.precision.compute)
 
     def params_changed(self) -> None:
-        """Call this when parameters were added or changed their dtype. To the other ranks it is then a new unit."""
-        self.uid = zlib.crc32(repr([param.dtype for param in self.params]).encode(), self.uid)
+        """Call this when parameters were added, converted or resized. To the other ranks it is then a new unit."""
+        self.uid = zlib.crc32(repr([(param.dtype, param.layout.shape) for param in self.params]).encode(), self.uid)
         self.messages.clear()
         self.storage.placed = False
 
@@ -176,13 +187,19 @@ class Unit:
 
     def trainable(self, among: int = -1) -> int:
         indexes = bits(among & self.full_group.mask)
-        return mask_of(itertools.compress(indexes, map(_requires_grad, map(self.tensors.__getitem__, indexes))))
+        return mask_of(itertools.compress(indexes, _torch.require_grad(map(self.tensors.__getitem__, indexes))))
 
     def versions(self) -> list[int]:
-        return list(map(operator.add, self.identities, map(_torch.version, self.tensors)))
+        return list(map(operator.add, self.identities, _torch.versions_of(self.tensors)))
 
     def publish_changes(self) -> None:
-        """Where unsharded weights are views of the shards, tell autograd which of them have changed."""
+        """Tell autograd which views of the shards have changed, and the user which copies of them have not."""
+        for param, (storage, version) in list(self.escaped.items()):
+            if storage() is None or param.version != version:
+                del self.escaped[param]
+                view = self.storage.views.get(param)
+                if storage() is not None and (view is None or storage() is not view.untyped_storage()):
+                    warn_of_stale_view(param.name)
         if self.mesh.gathers_views and (versions := self.versions()) != self.published_versions:
             changed = map(operator.ne, versions, self.published_versions)
             self.storage.publish(list(itertools.compress(self.params, changed)))
@@ -211,6 +228,6 @@ class Unit:
             extension = param.extension.copy()
             if id(tensor) not in memo:  # DTensor's own deepcopy would copy the mesh and the gradient too
                 shard = extension.shard_from({name: clone(it) for name, it in extension.parts(param.shard).items()})
-                memo[id(tensor)] = as_parameter(shard, _torch.spec_of(tensor), tensor, extension)
+                memo[id(tensor)] = as_parameter(placed_like(cast(DTensor, tensor), shard), tensor, extension)
             ShardedParam(twin.groups[param.group.index], param.name, memo[id(tensor)], param.exempt, extension)
         return twin

@@ -5,6 +5,7 @@ autograd can save that reference instead of the memory. A cast of a weight gets 
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, cast
@@ -46,10 +47,18 @@ def mark_cast(source: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def refuse_write(name: str) -> NoReturn:
+def refuse_write(name: str, why: str = "The change would be lost with the gathered copy") -> NoReturn:
     raise ShardingError(
-        f"{name} was changed while it was gathered, and the change would be lost with the gathered copy. Change it "
-        "between passes: on its shards under torch.no_grad(), or inside `with shardwise.gathered(module, write=True):`."
+        f"{name} was changed while it was gathered. {why}. Change it between passes, under torch.no_grad(), or inside "
+        "`with shardwise.gathered(module, write=True):`."
+    )
+
+
+def warn_of_stale_view(name: str) -> None:
+    warnings.warn(
+        f"{name} has changed, and something still holds the weight, or a view of it, from an earlier forward. That is "
+        "a copy, and keeps the old values. Read the weight from its module each time, or clone() it if that is meant.",
+        stacklevel=2,
     )
 
 
@@ -57,7 +66,7 @@ class _CastWeight(Tensor):
     """A cast that the model has made. Backward makes it again from the weight, unless its version shows a write."""
 
     __torch_function__: Any = nn.Parameter.__torch_function__  # which computes as a plain tensor
-    data: Any = property(Tensor.detach, lambda self, value: Tensor.data.__set__(self, value))
+    data: Any = property(Tensor.detach, cast(Any, Tensor.data).__set__)
 
 
 class UnshardedWeight(nn.Parameter):
@@ -71,7 +80,9 @@ class UnshardedWeight(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        refuse_write(self._parameter_name() or "A weight")
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            refuse_write(self._parameter_name() or "A weight", "It was given another shape or dtype")
+        self.detach().copy_(value.detach())
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.requires_grad = requires_grad
@@ -101,7 +112,7 @@ class UnshardedWeight(nn.Parameter):
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other)
 
-    bfloat16, half = functools.partialmethod(to, torch.bfloat16), functools.partialmethod(to, torch.half)  # type: ignore[assignment]
+    bfloat16, half = functools.partialmethod(to, torch.bfloat16), functools.partialmethod(to, torch.half)
 
     def _parameter_name(self) -> str | None:
         param = (origin := origin_of(self)) and origin.param()

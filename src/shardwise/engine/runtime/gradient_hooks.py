@@ -1,6 +1,7 @@
 """The user's gradient hooks on parameters, which must run when they would on one device."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def skip_hooks_without_gradient(param: Tensor) -> None:
         return
     arrival = next((hook for hook in before.values() if isinstance(hook, _Arrival)), None)
     if arrival is None:
-        param.register_hook(arrival := _Arrival())
+        cast(Any, Tensor).register_hook(param, arrival := _Arrival())  # unwrapped, so that it can be found again
     for table in (before, after):
         for key, hook in table.items():
             if not isinstance(hook, _Arrival | _IfArrived):

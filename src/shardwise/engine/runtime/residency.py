@@ -69,8 +69,8 @@ class Residency(Generic[K, R]):
     def evict(self, unless: Callable[[R], bool] = lambda _: False) -> None:
         """Reshard all that is idle."""
         for key, resident in list(self.held.items()):
-            if not (resident.pins or unless(resident) or (resident.outlives_pass and resident.is_current())):
-                del self.held[key]
+            stays = resident.pins or unless(resident) or (resident.outlives_pass and resident.is_current())
+            if not stays and self.held.pop(key, None):  # evicting one may have evicted others
                 resident.evicted()
 
     def forget_idle(self) -> None:

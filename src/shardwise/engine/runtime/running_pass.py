@@ -23,6 +23,7 @@ class RunningPass:
         self.afterwards: list[Callable[[], None]] = []  # called when a backward has succeeded on every rank
         self._all = coordinators
         self._reached: set[Coordinator] = set()
+        self._visited: dict[Coordinator, Settings] = {}  # all that were ever reached
         self._called: set[object] = set()  # the modules that the outermost method has called in this round
 
     def reach(self, mesh: MeshInfo, settings: Settings) -> Coordinator:
@@ -31,6 +32,7 @@ class RunningPass:
         if coordinator not in self._reached:
             coordinator.begin(self.activity, settings)
             self._reached.add(coordinator)
+            self._visited[coordinator] = settings
         return coordinator
 
     def notice_call(self, module: object) -> None:
@@ -43,6 +45,13 @@ class RunningPass:
                 coordinator.activity = self.activity
         self._called.add(module)
 
+    def resume(self) -> None:
+        """After a pause, a rank that needs nothing more must still serve the others to the end of the pass."""
+        for coordinator in self._all:
+            if coordinator in self._visited and coordinator not in self._reached:
+                coordinator.begin(self.activity, self._visited[coordinator])
+                self._reached.add(coordinator)
+
     def end_rounds(self, backward_is_over: bool = False) -> None:
         """The pass may go on afterwards, in new rounds."""
         if backward_is_over and not _torch.backward_has_targets():
@@ -54,7 +63,7 @@ class RunningPass:
         self._called.clear()
 
     def abandon(self, failure: str) -> None:
-        reached, self._reached, self.lazy_weights, self._called = self._reached, set(), {}, set()
+        reached, self._reached, self._visited, self.lazy_weights, self._called = self._reached, set(), {}, {}, set()
         for coordinator in filter(reached.__contains__, self._all):
             coordinator.abandon(failure)
 
@@ -63,7 +72,7 @@ class RunningPass:
             coordinator.end()
         finally:
             if coordinator.round is None:  # otherwise it failed halfway, and is still to be abandoned
-                self._reached.remove(coordinator)
+                self._reached.discard(coordinator)
 
     def _at_each(self, action: Callable[[Coordinator], object]) -> list[Coordinator]:
         """In an order that is the same on every rank."""

@@ -8,6 +8,7 @@ the engine's nodes or hooks first runs in it, and ends in a callback of autograd
 import atexit
 import contextlib
 import enum
+import os
 import threading
 import traceback
 import weakref
@@ -50,6 +51,7 @@ class Runtime:
         self.current: RunningPass | None = None
         self.calls: list[CallKind] = []  # into models, that have not returned, outermost first
         self.gathered_blocks: list[str] = []  # the labels of those that are open
+        self.forked_from_shared_memory = False  # this process is a fork of a rank whose shards lie there
         self.structure_version = 0  # changes when any module's set of parameters does
         self._manual: dict[object, ManualUnshard] = {}
         self._thread, self._failing = 0, threading.RLock()  # `_thread` began the last forward
@@ -60,6 +62,10 @@ class Runtime:
     @property
     def phase(self) -> Phase:
         return self.current.activity.phase if self.current else Phase.IDLE
+
+    def on_other_thread(self) -> bool:
+        """Whether the caller is neither the thread that runs the passes, nor one of autograd's."""
+        return self._thread not in (0, threading.get_ident()) and not _torch.in_backward()
 
     def computing(self) -> bool:
         """Whether a module's weight, read here, means the unsharded tensor."""
@@ -130,7 +136,7 @@ class Runtime:
         """Finish all communication and reshard what is idle, so that shards may be read or written."""
         self._notice_failed_backward()
         self.residency.end_retention()
-        self._end(backward_follows=False)
+        self._end(backward_follows=False, pausing=True)
         for unsharded in self.residency.held.values():
             unsharded.keep_only_pinned()
         for coordinator in self.coordinators:
@@ -138,10 +144,12 @@ class Runtime:
 
     def restore_shards(self) -> None:
         """Undo `unshard`, and finish what a failed pass has left in flight. A healthy job sends nothing here."""
-        self._notice_failed_backward()
-        self.reshard_manual()
+        looks_on = self.on_other_thread()  # it would take a running backward for one that has failed
+        if not looks_on:
+            self._notice_failed_backward()
+            self.reshard_manual()
         for coordinator in self.coordinators:
-            if coordinator.recovery.pending or coordinator.rank_group.spoiled:
+            if (coordinator.recovery.pending and not looks_on) or coordinator.rank_group.spoiled:
                 coordinator.recovery.wait()
 
     def add_manual(self, owner: object, unshard: ManualUnshard) -> None:
@@ -161,6 +169,9 @@ class Runtime:
         finally:
             self.gathered_blocks.remove(label)
 
+    def notice_fork(self) -> None:
+        self.forked_from_shared_memory = any(unit.storage.views for one in self.coordinators for unit in one.units)
+
     def structure_changed(self) -> None:
         self.structure_version += 1
 
@@ -168,13 +179,15 @@ class Runtime:
         self.current = RunningPass(activity, self.coordinators)
         self.residency.begin_pass(backward=activity.phase is Phase.BACKWARD)
 
-    def _end(self, backward_follows: bool, backward_is_over: bool = False) -> None:
+    def _end(self, backward_follows: bool, backward_is_over: bool = False, pausing: bool = False) -> None:
         try:
-            for unsharded in self.residency.held.values():
-                unsharded.check_unwritten()
+            for unsharded in list(self.residency.held.values()):
+                unsharded.check_writes()
                 if not unsharded.pins:
                     unsharded.untrack()
             self.residency.evict(unless=lambda _: backward_follows)
+            if self.current and not pausing:
+                self.current.resume()
             if self.current:
                 self.current.end_rounds(backward_is_over)
         except BaseException as error:
@@ -219,4 +232,5 @@ class Runtime:
 
 runtime = RUNTIME = Runtime()  # the interface exports it in capitals, since this package is `engine.runtime`
 coordinator_for = runtime.coordinators.of_tensors
+os.register_at_fork(after_in_child=runtime.notice_fork)
 atexit.register(runtime.coordinators.close)

@@ -23,14 +23,14 @@ def unshard(group: ParamGroup) -> UnshardedUnit:
     if found:
         unit.mesh.gather_stream.lend(found.values, found.stream)
     if not (found and found.pins):
-        coordinator = runtime.reach(unit.mesh, settings)
         with _torch.outside_user_modes(), torch.no_grad():
             if found and found.shard_versions:
-                coordinator.reuse(unit)
+                runtime.reach(unit.mesh, settings).reuse(unit)
             else:
                 del found  # so that its memory is free for the new one
                 residency.before_gather(group, backward)
-                found = residency.held[group] = UnshardedUnit(group, coordinator.gather(group))
+                coordinator = runtime.reach(unit.mesh, settings)
+                found = residency.held[group] = UnshardedUnit(group, coordinator.gather(group), False, coordinator)
     kept_for_backward = not settings.reshard_after_forward and torch.is_grad_enabled()
     found.outlives_pass = not settings.reshard_after_backward and (backward or kept_for_backward)
     return found
@@ -79,14 +79,14 @@ def read(param: ShardedParam) -> Tensor:
 def launch_reduce(context: GatherContext, grads: dict[int, Tensor]) -> tuple[ReduceScatter, int] | None:
     """Backward has computed a unit's unsharded gradients."""
     unit = context.unit
-    coordinator = runtime.reach(unit.mesh, unit.settings)
+    runtime.reach(unit.mesh, unit.settings)  # first, so that the other ranks hear of an error below
     if not unit.settings.reshard_after_forward:  # otherwise each weight is checked when it is gathered again
         used = mask_of(grads)
         for param, then, now in zip(unit.params, context.versions, unit.versions(), strict=False):
             if then != now and used & (1 << param.index if param.tensor.requires_grad else param.group.mask):
                 raise changed_since_forward(param.name)
     runtime.residency.after_gradients(unit, unit.full_group.blocks > 1 and context.mask != unit.trainable())
-    return coordinator.reduce(unit, context.mask, grads)
+    return runtime.reach(unit.mesh, unit.settings).reduce(unit, context.mask, grads)
 
 
 def changed_since_forward(name: str) -> ShardingError:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import weakref
 
 import torch
 from torch import Tensor
@@ -10,8 +11,10 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.engine.layout.bitmask import bits
 from shardwise.engine.params import ParamGroup, ShardedParam, Unit, refuse_write
+from shardwise.engine.runtime.forward_writes import keep_writes
 from shardwise.engine.runtime.nodes import GatherContext, LaunchReduce, track
 from shardwise.engine.runtime.residency import Resident
+from shardwise.engine.schedule.coordinator import Coordinator
 
 
 class UnshardedUnit(Resident):
@@ -19,9 +22,12 @@ class UnshardedUnit(Resident):
 
     unit: Unit
 
-    def __init__(self, group: ParamGroup, values: list[Tensor], writable: bool = False) -> None:
+    def __init__(
+        self, group: ParamGroup, values: list[Tensor], writable: bool = False, keeps_writes: Coordinator | None = None
+    ) -> None:
+        """A write to the weights is left to the caller if they are `writable`. Otherwise it is kept, or refused."""
         super().__init__(group.unit, group.blocks, group.unit.settings.reshard_after_forward)
-        self.group, self.writable = group, writable
+        self.group, self.writable, self._keeps_writes = group, writable, keeps_writes
         self.values = dict(zip(bits(group.mask), values, strict=True))  # by index in the unit, and outside autograd
         self.has = group.mask  # the parameters that are in `values`
         self.stream = self.unit.mesh.gather_stream.current()  # on which they are ready
@@ -60,16 +66,29 @@ class UnshardedUnit(Resident):
         self.values = {index: self.values[index] for index in bits(self.has)}
         self._versions = list(map(_torch.version, self.values.values()))
 
-    def check_unwritten(self) -> None:
+    def check_writes(self, may_keep: bool = True) -> None:
+        """Keeping a write is a collective call, which ends the running round."""
         versions = list(map(_torch.version, self.values.values()))
         if versions == self._versions or self.writable:
             return
-        written = next(itertools.compress(self.values, map(operator.ne, versions, self._versions)))
-        self._versions, self.shard_versions = versions, []  # so that it is gathered anew
+        indexes = itertools.compress(self.values, map(operator.ne, versions, self._versions))
+        written = {self.unit.params[index]: self.values[index] for index in indexes}
+        self._versions, self.shard_versions, before = versions, [], self.shard_versions
+        why = "The change would be lost with the gathered copy"
+        if self._keeps_writes and may_keep and not (why := keep_writes(self._keeps_writes, written) or ""):
+            self.shard_versions = before
+            return
         self.unit.storage.discard_stray_writes()
-        refuse_write(self.unit.params[written].name)
+        refuse_write(next(iter(written)).name, why)
 
-    evicted = check_unwritten
+    def evicted(self) -> None:
+        self.check_writes()
+        self.weights = {}
+        params = [self.unit.params[index] for index in self.values]
+        gathered = [param.extension.payloads_in(self.values[param.index])[0] for param in params]
+        for param, tensor in itertools.compress(zip(params, gathered, strict=True), _torch.have_aliases(gathered)):
+            if tensor.untyped_storage() is not param.shard.untyped_storage():
+                self.unit.escaped[param] = weakref.ref(tensor.untyped_storage()), param.version
 
 
 def _is_cast_by_autocast(param: ShardedParam) -> bool:

@@ -32,6 +32,7 @@ from shardwise.engine.schedule.status import (
     failure_error,
     summary,
 )
+from shardwise.engine.schedule.step_log import StepLog
 from shardwise.errors import RankError
 from shardwise.transport.rank_group import RankGroup
 
@@ -53,6 +54,7 @@ class Coordinator:
         self.meshes: dict[MeshSpec, MeshInfo] = {}
         self.recovery = Recovery(rank_group, lambda failure: self.end(failure=failure))
         self.activity = Activity(Phase.IDLE, "")
+        self.steps = StepLog()
         self.joined = False  # inside `join`
         self.round: Round | None = None
         self._orders = LearnedOrders()
@@ -100,6 +102,7 @@ class Coordinator:
         """Serve the other ranks until all have finished the round and, unless `more`, all their later rounds."""
         more = more or self.joined
         while True:
+            self._current_round().release_views()
             statuses, used = self._sync(None, more, failure, payload)
             if not any(status.need for status in statuses):
                 self._close(statuses, used)
@@ -116,18 +119,19 @@ class Coordinator:
         self.recovery.start(failure)
 
     @contextlib.contextmanager
-    def together(self, what: str) -> Iterator[None]:
+    def together(self, what: str, meet_after: bool = True) -> Iterator[None]:
         """For a collective call that is not a pass, such as a save. Inside, use `process_group` and `share`.
 
         It waits for work in flight, and raises `RankError` unless every rank enters it with the same words. An
-        error inside it on some ranks raises `RankError` on the others.
+        error inside it on some ranks raises `RankError` on the others: as it ends, or without `meet_after`, at their
+        next call.
         """
         if self._call is not None:
             yield
             return
         self._pause()
         self._meet(what)
-        self._call = what
+        self._call, self.steps.communicated = what, True
         try:
             with self.rank_group.watchdog.waiting():  # not timed, since the work inside may take any time
                 yield
@@ -138,7 +142,8 @@ class Coordinator:
             raise
         finally:
             self._call = None
-        self._meet(f"the end of {what}")
+        if meet_after:
+            self._meet(f"the end of {what}")
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, by rank. Values are built of None, numbers, strings, bytes and plain containers."""
@@ -170,7 +175,8 @@ class Coordinator:
         """Finish the agenda, compare statuses, and put what any rank needs on the next agenda."""
         round_, (phase, label, _) = self._current_round(), self.activity
         round_.drain()
-        own = Status(phase, label, round_.variant, round_.digest, need, more, failure, payload)
+        steps = None if phase is Phase.BACKWARD or _torch.in_backward() or failure else self.steps.digest
+        own = Status(phase, label, round_.variant, round_.digest, need, more, failure, steps, payload)
         what = f"{self._describe(need)} in {label}" if need else label if phase is Phase.CALL else f"the end of {label}"
         flags = _DIVERGENT * self._divergent | _UNPLACED * bool(round_.unplaced) | round_.reduces.used << _FLAG_BITS
         with self.spans.span("wait for ranks"):
@@ -183,6 +189,11 @@ class Coordinator:
             round_.unplaced = []
         if len(statuses) > 1 and (error := self._conflict(statuses, own)):
             self._refuse(error)
+        if None not in (digests := {status.steps for status in statuses}):
+            error = self.steps.error(self.rank_group) if len(digests) > 1 else None
+            self.steps.clear()
+            if error:
+                self._refuse(error)
         if needs := list(dict.fromkeys(status.need for status in statuses if status.need)):
             if round_.key is None:
                 round_.key = (needs[0], frozenset((one.phase, one.label, one.variant) for one in statuses))

@@ -38,6 +38,7 @@ class Round:
         self.key: Hashable = None  # of its learned order; set when any rank first needs something
         self.reduces = ReduceQueue()
         self._refuse = refuse
+        self._read = set(active)  # the units whose views the model may have taken
         self._launched: dict[Op, AllGather] = {}  # gathers that this rank has not asked for yet
         self._skipped: set[Op] = set()  # those of them that it has gone past, and so do not count as prefetched
 
@@ -79,6 +80,12 @@ class Round:
         while self.agenda:
             self._skip_next()
         self.reduces.wait()
+
+    def release_views(self) -> None:
+        """Before this rank says that it is done, after which the others may write to their shards."""
+        for unit in self._read:
+            unit.storage.release_views()
+        self._read.clear()
 
     def close(self) -> None:
         for op in list(self._launched):

@@ -33,6 +33,7 @@ class Status(NamedTuple):
     need: Op | None  # None when it has finished the round
     more: bool  # whether another round of the same pass, or of the same `join`, will follow
     failure: str | None  # the error that has ended its pass
+    steps: int | None  # the digest of its `StepLog`, or None in backward, where hooks step at different times
     payload: bytes | None  # for `Coordinator.share`
 
     def encode(self) -> tuple[Any, ...]:
@@ -53,8 +54,8 @@ def summary(error: BaseException) -> str:
 
 
 def failure_error(ranks: RankGroup, statuses: Statuses) -> RankError:
-    failed = _listing(ranks, {(f"{s.failure} in {s.label}", m) for s, m in statuses.items() if s.failure})
-    others = _listing(ranks, {(s.label, m) for s, m in statuses.items() if not s.failure})
+    failed = listing(ranks, {(f"{s.failure} in {s.label}", m) for s, m in statuses.items() if s.failure})
+    others = listing(ranks, {(s.label, m) for s, m in statuses.items() if not s.failure})
     return RankError(
         f"An error stopped some ranks ({failed}) while the others went on ({others}), so they are out of step. "
         "Let the error end the job, or have every rank skip the batch before its forward."
@@ -62,7 +63,7 @@ def failure_error(ranks: RankGroup, statuses: Statuses) -> RankError:
 
 
 def activity_error(ranks: RankGroup, statuses: Statuses, divergent: bool) -> RankError:
-    doing = _listing(ranks, {(status.label, members) for status, members in statuses.items()})
+    doing = listing(ranks, {(status.label, members) for status, members in statuses.items()})
     if {status.phase for status in statuses} & {Phase.CALL, Phase.GATHERED}:
         fix = "Every rank must make shardwise's collective calls, at the same point, also if one alone uses the result."
     else:
@@ -84,14 +85,14 @@ def divergence_error(ranks: RankGroup, paths: dict[tuple[Trace, str], int], desc
             f"{word} (unit {step.unit:08x})" if isinstance(step, Op) else word
             for word, step in zip(words, first, strict=True)
         ]
-    doing = _listing(ranks, set(zip(words, paths.values(), strict=True)))
+    doing = listing(ranks, set(zip(words, paths.values(), strict=True)))
     return RankError(
         f"The ranks ran different parts of the model ({doing}). If that is meant (layer drop, a skipped tower, "
         "generation of different lengths), shard the model with divergent=True."
     )
 
 
-def _listing(ranks: RankGroup, doing: set[tuple[str, int]], most: int = 8) -> str:
+def listing(ranks: RankGroup, doing: set[tuple[str, int]], most: int = 8) -> str:
     merged: dict[str, int] = {}
     for words, members in doing:
         merged[words] = merged.get(words, 0) | members

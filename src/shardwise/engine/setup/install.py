@@ -38,6 +38,7 @@ from shardwise.engine.setup import tensor_parallel
 from shardwise.engine.setup.patches import patch_torch
 from shardwise.engine.setup.startup import mesh_for
 from shardwise.engine.setup.survey import Entry, Survey, agree
+from shardwise.engine.tensor.sharded_tensor import ShardedTensor
 from shardwise.errors import ShardingError
 
 
@@ -161,7 +162,7 @@ def _shard_parameter(group: ParamGroup, entry: Entry, meta: bool, tp_mesh: Devic
 
     parts = extension.unsharded_parts(old).items()
     shard = extension.shard_from({key: own_shard(full, extension.layouts.get(key, layout)) for key, full in parts})
-    tensor = as_parameter(shard, spec, old, extension)
+    tensor = as_parameter(_torch.make_dtensor(shard, spec, ShardedTensor), old, extension)
     if old.grad is not None and not meta:
         tensor.grad = _torch.make_dtensor(own_shard(extension.plain_gradient(old.grad), layout), spec)
     move_hooks(old, tensor)

@@ -52,7 +52,7 @@ def allocate(model: nn.Module) -> list[Tensor]:
         else:
             fresh = torch.empty(local(tensor).shape, dtype=tensor.dtype, device=device)
         if isinstance(tensor, DTensor):
-            fresh = _torch.make_dtensor(fresh, _torch.spec_of(tensor))
+            fresh = _torch.make_dtensor(fresh, _torch.spec_of(tensor), type(tensor))
         if isinstance(tensor, nn.Parameter):
             fresh = nn.Parameter(fresh, tensor.requires_grad)
         _torch.become(tensor, fresh)

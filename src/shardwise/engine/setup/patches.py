@@ -3,13 +3,12 @@
 import functools
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise import _torch
-from shardwise.engine.module import optimizer_hooks, shard_writes
-from shardwise.engine.params import elementwise
+from shardwise.engine.module import optimizer_hooks
 from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.tensor.sharded_tensor import ShardedTensor
 
 
 def patch_torch(device: torch.device) -> None:
@@ -23,11 +22,4 @@ def patch_torch(device: torch.device) -> None:
 def _patch_once() -> None:
     register_optimizer_step_pre_hook(optimizer_hooks.before_step)
     register_optimizer_step_post_hook(optimizer_hooks.after_step)
-    DTensor.data = property(shard_writes.PLAIN_DATA.__get__, shard_writes.assign_data)  # type: ignore[assignment]
-    DTensor.__setitem__ = shard_writes.set_item  # type: ignore[method-assign,assignment]
-    for name in shard_writes.VIEWS:
-        setattr(DTensor, name, shard_writes.marking_copies(getattr(torch.Tensor, name)))
-    for operator in _torch.fused_optimizer_operators():
-        _torch.dtensor_handlers().setdefault(operator, elementwise.run_fused)
-    for operator in _torch.foreach_operators():
-        _torch.dtensor_handlers().setdefault(operator, elementwise.run_foreach)
+    _torch.allow_foreach(ShardedTensor)

@@ -1,0 +1,61 @@
+"""The optimizer steps since the ranks last compared theirs.
+
+Each rank updates its own rows of a weight. If the ranks step differently, those rows train differently, in silence.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.engine.params import ShardedParam
+from shardwise.engine.schedule.status import listing
+from shardwise.errors import RankError
+from shardwise.transport.rank_group import RankGroup
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.digest = 0  # which every status carries
+        self.communicated = False  # whether a collective call was made since the running step began
+        self._groups: list[tuple[tuple[str, ...], int, int]] = []  # options, parameters, and their order
+
+    def record(self, options: dict[str, Any], params: Sequence[ShardedParam]) -> None:
+        """One parameter group has stepped. Its order matters only to an optimizer that communicates."""
+        names = [(param.unit.uid, param.index) for param in params]
+        # Reading a rate from a device would make the host wait for it.
+        values = {
+            k: v.item() if isinstance(v, Tensor) and v.is_cpu and v.numel() == 1 else v for k, v in options.items()
+        }
+        words = tuple(sorted(f"{key}={value}" for key, value in values.items() if _is_numeric(value)))
+        self._groups.append((words, hash(frozenset(names)), hash(tuple(names)) if self.communicated else 0))
+        self.digest = (self.digest + hash((zlib.crc32(repr(words).encode()), *self._groups[-1][1:]))) % 2**61
+
+    def clear(self) -> None:
+        self.digest, self._groups = 0, []
+
+    def error(self, ranks: RankGroup) -> RankError:
+        """For digests that differ. A collective call."""
+        logs = ranks.exchange(tuple(self._groups), "comparing optimizer steps")[0]
+        options = {log: {word for words, _, _ in log for word in words} for log in logs}
+        common = set.intersection(*options.values())
+        if len(set(map(len, logs))) > 1:
+            found = listing(ranks, {(f"{len(log)} parameter groups stepped", members) for log, members in logs.items()})
+            fix = "Step on every rank or on none. To skip a step, decide by a value that all ranks share."
+        elif any(words != common for words in options.values()):
+            found = listing(ranks, {(", ".join(sorted(options[log] - common)), them) for log, them in logs.items()})
+            fix = "Use the same learning rate and options everywhere. Give a scheduler a loss that is averaged."
+        elif len({tuple(sorted(group[1] for group in log)) for log in logs}) > 1:
+            found, fix = "they updated different parameters", "Clear gradients and list parameters alike on every rank."
+        else:
+            found = "they list their parameters in different orders"
+            fix = "An optimizer that needs whole tensors must get them in the same order on every rank."
+        return RankError(
+            f"The ranks' optimizers stepped differently ({found}), so the rows of one weight no longer belong "
+            f"together. {fix} Then restart from a checkpoint."
+        )
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, tuple) and all(map(_is_numeric, value)))

@@ -1,0 +1,1 @@
+"""Parameters and gradients between passes: sharded tensors that act as the full ones."""

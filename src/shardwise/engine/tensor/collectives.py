@@ -1,0 +1,128 @@
+"""Converting between a sharded tensor and the full one, with gradients.
+
+Each collective here is checked: a rank that comes alone gets the error for ranks that do different things.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardwise import _torch
+from shardwise.engine.layout.placements import held, placed_like, split_axes
+from shardwise.engine.runtime.runtime import runtime
+from shardwise.engine.schedule.coordinator import Coordinator
+
+
+def shard_count(tensor: DTensor) -> int:
+    """Into how many different parts the tensor is split."""
+    return _torch.spec_of(tensor).num_shards if split_axes(tensor) else 1
+
+
+def empty_full(tensor: DTensor) -> Tensor:
+    """With the tensor's strides, so that the same calls give views of both."""
+    with _torch.outside_user_modes():  # under inference mode it would have no version
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return torch.empty_like(like, device=_torch.local_of(tensor).device)
+
+
+def gather(tensor: DTensor, what: str) -> Tensor:
+    """A plain copy of the full tensor, on its shard's device. `what` tells other ranks which call needs it."""
+    if torch.is_grad_enabled() and tensor.requires_grad:
+        return _gather(tensor, what)
+    full = _torch.local_of(tensor).detach()
+    if shard_count(tensor) > 1:
+        with _together(tensor, what) as coordinator, torch.no_grad():
+            spec = _torch.dtensor_spec(tensor.device_mesh, tensor.placements, tensor.shape, tensor.dtype)
+            full = _torch.arrived(_torch.make_dtensor(full.to(coordinator.device).contiguous(), spec).full_tensor())
+    return empty_full(tensor).copy_(full)
+
+
+def shard(full: Tensor, model: DTensor) -> DTensor:
+    """A copy of this rank's part of `full`, placed as `model` is. It sends nothing."""
+    return _place(full, lambda full: _own_part(full, model))
+
+
+def replicated(full: Tensor, model: DTensor) -> DTensor:
+    """`full` as a DTensor that every rank of `model`'s mesh holds."""
+    mesh = model.device_mesh
+    spec = _torch.dtensor_spec(mesh, [Replicate()] * mesh.ndim, full.shape, full.dtype, full.stride())
+    return _place(full, lambda full: _torch.make_dtensor(full.detach(), spec, type(model)))
+
+
+def same_on_replicas(full: Tensor, model: DTensor, what: str) -> Tensor:
+    """Ranks that hold the same part of `model` must get the same values, even if they drew different numbers."""
+    if shard_count(model) == model.device_mesh.size() or not full.numel():
+        return full
+    with _together(model, what) as coordinator:
+        full = full.detach().to(coordinator.device, memory_format=torch.contiguous_format, copy=True)
+        dist.broadcast(full.view(-1).view(torch.uint8), coordinator.ranks[0], group=coordinator.process_group)
+    return full
+
+
+def write(tensor: DTensor, full: Tensor) -> None:
+    """Copy this rank's part of `full` into `tensor`, outside autograd."""
+    for box, part in held(tensor).items():
+        part.copy_(box.of(full.detach()))
+    torch.autograd.graph.increment_version(tensor)
+
+
+@contextlib.contextmanager
+def _together(tensor: DTensor, what: str) -> Iterator[Coordinator]:
+    coordinator = runtime.coordinators.of_mesh(tensor.device_mesh)
+    words = f"{what} of a sharded tensor of shape {list(tensor.shape)}"
+    with coordinator.together(words, meet_after=False), _torch.outside_user_modes():
+        with coordinator.rank_group.watchdog.waiting(words):
+            yield coordinator
+
+
+def _own_part(full: Tensor, model: DTensor) -> DTensor:
+    tensor = placed_like(model, torch.empty_like(_torch.local_of(model), dtype=full.dtype).contiguous())
+    write(tensor, full)
+    return tensor
+
+
+class _Gather(torch.autograd.Function):
+    """Each rank goes on from the full tensor with its own data, so the gradient is the mean over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, what: str) -> Tensor:
+        # Only the placements and the shard's shape are needed later, so the values are not kept.
+        part = _torch.local_of(tensor)
+        ctx.model, ctx.what = placed_like(tensor, part.new_empty(()).expand(part.shape)), what
+        # A replicated intermediate may hold this rank's own data. Its gradient is averaged further up the graph.
+        ctx.averages = shard_count(tensor) > 1 or (tensor.is_leaf and tensor.device_mesh.size() > 1)
+        return gather(tensor, what)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        with _torch.subclasses_as_plain():
+            grad = grad.to_dense()
+            if ctx.averages:
+                with _together(ctx.model, f"the gradient of {ctx.what}") as coordinator, torch.no_grad():
+                    grad = (grad.to(coordinator.device) / coordinator.size).contiguous()
+                    dist.all_reduce(grad, group=coordinator.process_group)
+            return _own_part(grad, ctx.model), None
+
+
+class _Place(torch.autograd.Function):
+    """Makes a DTensor of a full tensor. Its gradient is the DTensor's, gathered."""
+
+    @staticmethod
+    def forward(ctx: Any, full: Tensor, make: Callable[[Tensor], DTensor]) -> DTensor:
+        ctx.device = full.device
+        return make(full)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        with _torch.subclasses_as_plain():
+            return (gather(grad, "the gradient") if isinstance(grad, DTensor) else grad).to(ctx.device), None
+
+
+_gather: Callable[..., Tensor] = _Gather.apply
+_place: Callable[..., DTensor] = _Place.apply

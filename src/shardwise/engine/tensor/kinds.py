@@ -1,0 +1,81 @@
+"""What each of torch's functions needs of a sharded tensor.
+
+Only shortcuts are listed here. Any other function runs on the full tensor, which is always right.
+"""
+
+import enum
+import functools
+from typing import Any
+
+import torch
+
+
+class Kind(enum.Enum):
+    METADATA = enum.auto()  # reads no values
+    BACKWARD = enum.auto()  # runs autograd
+    ELEMENTWISE = enum.auto()
+    MULTI_TENSOR = enum.auto()  # elementwise, on lists: the foreach and fused kernels
+    REDUCTION = enum.auto()
+    VIEW = enum.auto()
+    FILL = enum.auto()  # draws random values, and reads only the shape
+    OTHER = enum.auto()
+
+
+REDUCTIONS = frozenset({"sum", "mean", "norm", "linalg_vector_norm", "max", "min", "amax", "amin", "any", "all"})
+TRANSPOSES = frozenset({"t", "T", "mT", "transpose", "permute", "swapaxes", "swapdims", "movedim", "unsqueeze"})
+RESHAPES = frozenset({"view", "reshape", "flatten", "ravel"})
+
+_NAMES = {
+    Kind.METADATA: """
+        size dim ndimension numel nelement element_size stride storage_offset get_device data_ptr untyped_storage
+        dim_order has_names result_type requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+        record_stream share_memory_ module_load detach detach_ _is_zerotensor _has_compatible_shallow_copy_type
+        _amp_foreach_non_finite_check_and_unscale_ __len__ __dir__ __hash__ __setstate__ __get__ __set__ __delete__""",
+    Kind.BACKWARD: "backward grad",
+    Kind.ELEMENTWISE: """
+        clone contiguous copy fill zero to type type_as cpu cuda xpu pin_memory float double half bfloat16 int long bool
+        zeros_like ones_like empty_like full_like absolute clip divide multiply negative subtract true_divide
+        floor_divide square isfinite isclose nan_to_num masked_fill maximum minimum lerp addcmul addcdiv sign sgn
+        __eq__ __ne__ __invert__ __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __rsub__ __rdiv__ __rtruediv__
+        __pow__ __rpow__ __ipow__ __idiv__ __floordiv__ __mod__""",
+    Kind.FILL: """
+        uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_ kaiming_uniform_ rand_like randn_like
+        randint_like bernoulli_ new new_empty new_zeros new_ones new_full new_tensor new_empty_strided""",
+    Kind.VIEW: "__getitem__ H mH real imag",
+}
+_LISTED = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_LISTED |= dict.fromkeys(REDUCTIONS, Kind.REDUCTION) | dict.fromkeys(TRANSPOSES | RESHAPES, Kind.VIEW)
+_LISTED |= dict.fromkeys(("is_nonzero", "_foreach_max"), Kind.OTHER) | {"_foreach_norm": Kind.REDUCTION}
+
+
+def name_of(func: Any) -> str:
+    """An attribute's getter goes by the attribute's name, if that is a view such as `T`."""
+    name: str = func.__name__
+    if name == "__get__" and _LISTED.get(attribute := getattr(func.__self__, "__name__", "")) is Kind.VIEW:
+        return attribute
+    return name.partition(".")[0]  # an ATen overload is called `add.Tensor`
+
+
+@functools.cache
+def kind_of(name: str) -> Kind:
+    if name in _LISTED:
+        return _LISTED[name]
+    if name.startswith(("_foreach_", "_fused_")):
+        inner = name.removeprefix("_foreach_")
+        return Kind.MULTI_TENSOR if inner == name or kind_of(inner) is Kind.ELEMENTWISE else Kind.OTHER
+    plain = name if name.startswith("__") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, plain, None)
+    # Private functions that are not operators are torch's own plumbing.
+    if name.startswith("is_") or (packet is None and name.startswith("_") and not name.startswith("__")):
+        return Kind.METADATA
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet and callable(packet) else []
+    if _LISTED.get(plain) is Kind.ELEMENTWISE or any(torch.Tag.pointwise in one.tags for one in overloads):
+        return Kind.ELEMENTWISE
+    return Kind.VIEW if plain == name and any(one.is_view for one in overloads) else Kind.OTHER
+
+
+def writes_first(name: str) -> bool:
+    """Whether the function changes its first argument."""
+    if name.startswith("__"):
+        return name.startswith("__i") and name not in ("__invert__", "__int__", "__index__", "__iter__")
+    return name.endswith("_")

@@ -1,0 +1,132 @@
+"""Functions that each rank can run on its own shard. Each returns `NotImplemented` where that would not be right."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from shardwise import _torch
+from shardwise.engine.layout.placements import local, shard_index
+from shardwise.engine.tensor.collectives import shard_count
+from shardwise.engine.tensor.kinds import RESHAPES, TRANSPOSES, writes_first
+from shardwise.engine.tensor.on_full import is_remote, on_full
+from shardwise.errors import ShardingError
+
+
+def elementwise(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], Tensor):  # it only names a dtype and device
+        return elementwise("to", Tensor.to, (args[0], args[1].device, args[1].dtype, *args[2:]), kwargs)
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    if not sharded:
+        return func(*args, **kwargs)
+    target = args[0] if args and writes_first(name) else kwargs.get("out")
+    model = target if target is not None else max(sharded, key=_rank_for_model) if len(sharded) > 1 else sharded[0]
+    if not isinstance(model, DTensor) or any(map(is_remote, sharded)) or (name == "where" and len(tensors) < 2):
+        return NotImplemented
+    records = torch.is_grad_enabled() and not name.endswith("_like") and any(t.requires_grad for t in tensors)
+    if records or not (target is not None or model.is_contiguous()):
+        # DTensor keeps the graph and the strides. It is left only the cases in which it sends nothing.
+        alike = all(isinstance(t, DTensor) and _torch.cut_of(t) == _torch.cut_of(model) for t in tensors)
+        return func(*args, **kwargs) if alike and (shard_count(model) > 1 or name in _CONVERSIONS) else NotImplemented
+    # A plain operand may be this rank's own data, and then needs a result of its own. In a hook it is a mask.
+    cuts_plain = target is not None or _torch.in_backward()
+    parts = {id(tensor): _part(tensor, model, cuts_plain) for tensor in tensors}
+    if any(part is None for part in parts.values()):
+        return NotImplemented
+    result = func(*[parts.get(id(v), v) for v in args], **{k: parts.get(id(v), v) for k, v in kwargs.items()})
+    if target is not None:
+        torch.autograd.graph.increment_version(target)
+        return target
+    if isinstance(result, Tensor):
+        return model if result is _torch.local_of(model) else _wrap(result, model)
+    return _torch.tree_map_only(Tensor, lambda part: _wrap(part, model), result)
+
+
+_CONVERSIONS = frozenset({"to", "clone", "contiguous", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+
+
+def multi_tensor(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The tensors at one position of the lists belong together. Plain ones may stand at other positions."""
+    models, in_place = args[0] if isinstance(args[0], list | tuple) else args[1], writes_first(name)
+    records = torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in _torch.tree_leaves(args))
+
+    def parts(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            pairs = zip(value, models, strict=False)
+            return [_part(one, model, in_place) if isinstance(one, Tensor) else one for one, model in pairs]
+        return local(value) if isinstance(value, DTensor) else value  # a factor, or a flag
+
+    plain = list(map(parts, args))
+    if records or any(one is None for values in plain if isinstance(values, list) for one in values):
+        return _one_by_one(name, func, args, kwargs, len(models))
+    results = func(*plain, **{key: parts(value) for key, value in kwargs.items()})
+    if in_place:
+        torch.autograd.graph.increment_version([model for model in models if isinstance(model, DTensor)])
+        return results and models
+    return tuple(_wrap(r, model) if isinstance(model, DTensor) else r for r, model in zip(results, models, strict=True))
+
+
+def _one_by_one(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> Any:
+    """So that only one position's tensors are gathered at a time."""
+    if name.startswith("_fused_"):
+        raise ShardingError(
+            "A fused optimizer got state or a gradient that is sharded otherwise than its parameter. Make the state "
+            "with torch.zeros_like(parameter), or load it with shardwise.load."
+        )
+    calls = ([arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args] for i in range(count))
+    results = [on_full(name, func, call, kwargs) for call in calls]
+    return args[0] if writes_first(name) else tuple(result[0] for result in results)
+
+
+def view(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """DTensor takes the views that leave each rank its own elements."""
+    tensor = args[0] if args else None
+    if not isinstance(tensor, DTensor) or is_remote(tensor) or shard_count(tensor) == 1:
+        return NotImplemented
+    splits = [place for place in tensor.placements if type(place) is not Replicate]
+    by_rows, is_local = splits == [Shard(0)] and tensor.is_contiguous(), False
+    if name in TRANSPOSES:
+        is_local = all(type(place) is Shard for place in splits)
+    elif name == "__getitem__" and by_rows and isinstance(index := args[1], tuple) and index:
+        is_local = all(type(one) in (int, slice) for one in index) and index[0] == slice(None)
+    elif name in RESHAPES and by_rows and not len(tensor) % shard_count(tensor):
+        shown = func(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *args[1:], **kwargs)
+        is_local = shown.dtype is tensor.dtype and shown.ndim > 0 and (shown.ndim == 1 or len(shown) == len(tensor))
+    return func(*args, **kwargs) if is_local else NotImplemented
+
+
+def _rank_for_model(tensor: DTensor) -> tuple[bool, int, int]:
+    """The result is placed as the largest operand that is split."""
+    return any(not place.is_replicate() for place in tensor.placements), tensor.numel(), tensor.ndim
+
+
+def _part(tensor: Tensor, model: Tensor, cuts_plain: bool) -> Tensor | None:
+    """What meets the shard of `model`, or None if this rank does not have it."""
+    if not isinstance(model, DTensor):
+        return None if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        if is_remote(tensor):
+            return None
+        if _torch.spec_of(tensor) is _torch.spec_of(model) or _torch.cut_of(tensor) == _torch.cut_of(model):
+            return _torch.local_of(tensor)
+        if shard_count(tensor) > 1:
+            return None
+        tensor, cuts_plain = _torch.local_of(tensor), True
+    if not tensor.ndim:
+        return tensor
+    sizes = zip(reversed(tensor.shape), reversed(model.shape), strict=False)
+    if not (cuts_plain and tensor.ndim <= model.ndim and all(size in (1, full) for size, full in sizes)):
+        return None
+    return tensor.expand(model.shape)[shard_index(model)].to(_torch.local_of(model).device)
+
+
+def _wrap(part: Tensor, model: DTensor) -> DTensor:
+    spec = _torch.spec_of(model)
+    if part.dtype is not model.dtype or not model.is_contiguous():
+        spec = _torch.dtensor_spec(spec.mesh, spec.placements, model.shape, part.dtype)
+    if part.requires_grad:  # as `zeros_like(requires_grad=True)` asks
+        return _torch.make_dtensor(part.detach(), spec, type(model)).requires_grad_()  # type: ignore[return-value]
+    return _torch.make_dtensor(part, spec, type(model))
