@@ -30,7 +30,10 @@ class StepLog:
         }
         words = tuple(sorted(f"{key}={value}" for key, value in values.items() if _is_numeric(value)))
         self._groups.append((words, hash(frozenset(names)), hash(tuple(names)) if self.communicated else 0))
-        self.digest = (self.digest + hash((zlib.crc32(repr(words).encode()), *self._groups[-1][1:]))) % 2**61
+        # A sum over parameters, since ranks that step in backward may divide them between their steps differently.
+        checksum = zlib.crc32(repr(words).encode())
+        each = (hash(frozenset([(checksum, *name)])) for name in names)  # a tuple's hash is too nearly linear to add
+        self.digest = (self.digest + sum(each) + self._groups[-1][2]) % 2**61
 
     def clear(self) -> None:
         self.digest, self._groups = 0, []
