@@ -189,6 +189,21 @@ def schedulers_hooks_and_an_unchanged_loop_see_one_step(rank, world, transport):
 
 
 @check
+def an_optimizer_that_takes_norms_of_tensors_is_right_too(rank, world, transport):
+    class Normalised(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                if param.grad is not None:
+                    param.sub_(0.1 * param.grad / (1 + param.grad.norm()))
+
+    models = each_layer(transport=transport)
+    optimizers = [Normalised(model.parameters()) for model in models]
+    step_in_backward(optimizers[1])
+    train(*models, optimizers=optimizers)
+
+
+@check
 def hooks_of_parameters_run_before_the_update(rank, world, transport):
     plain, model = each_layer(transport=transport)
     ours = sgd(model)
