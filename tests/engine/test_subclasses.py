@@ -152,6 +152,25 @@ def a_full_state_dict_fits_the_unsharded_model_and_the_sharded_one(rank, world, 
             assert_same_output(plain, other, rows)
 
 
+def values(weight):
+    return weight.dequantize() if hasattr(weight, "int_data") else weight.detach().to(weight.dtype)
+
+
+@checks
+def a_subclass_weight_at_rest_gives_the_full_values(rank, world, transport):
+    for build in (in_float8, int8, bitnet, nf4) if transport == "c10d" else ():
+        for rows in (EVEN, UNEVEN):
+            plain, model = twins(build, rows, transport=transport)
+            weight, want = model[1].weight.detach(), values(plain[1].weight.detach()) + 0
+            torch.testing.assert_close(model[1].weight.full_tensor().detach(), want)
+            assert weight.norm().item() == pytest.approx(want.norm().item())
+            torch.testing.assert_close((weight * 2).full_tensor(), want * 2)
+            assert weight[-1, -1].item() == want[-1, -1].item()
+            if build is nf4:
+                with pytest.raises(shardwise.ShardingError, match="A sharded NF4Tensor cannot be written to"):
+                    weight.copy_(want)
+
+
 @checks
 def float8_steps_by_owner_and_is_clipped(rank, world, transport):
     plain, model = twins(in_float8, UNEVEN, transport=transport)

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.device import CPU
@@ -20,13 +19,13 @@ from shardwise.engine.params import Subclass, sharded_param
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.schedule.router import Router
 from shardwise.engine.tensor.sharded_tensor import adopt
+from shardwise.engine.tensor.subclasses import subclass_of
 from shardwise.errors import ShardingError
 
 Tree = TypeVar("Tree")
 
 OPTIMIZER_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})  # state that is one number a parameter
 _FITTED = "_shardwise_fitted_state"  # an attribute of the optimizer. Loading gives it a new `state`.
-_subclass_entries = WeakIdKeyDictionary()  # from a state dict's tensor-subclass weight to its `Subclass` extension
 
 
 def add_state_dict_hooks(module: nn.Module) -> None:
@@ -48,9 +47,6 @@ def _after_save(module: nn.Module, state_dict: dict[str, Any], prefix: str, meta
     for name, param in state.parameters.sharded.items() if state and runtime.on_other_thread() else ():
         if not isinstance(state_dict.get(prefix + name, param.tensor), type(param.tensor)):
             state_dict[prefix + name] = param.tensor.detach()
-    for name, tensor in dict.items(module._parameters):
-        if (param := sharded_param(tensor)) and isinstance(param.extension, Subclass) and prefix + name in state_dict:
-            _subclass_entries[state_dict[prefix + name]] = param.extension
 
 
 def _before_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
@@ -183,8 +179,5 @@ def full_tensors(tree: Tree, what: str, *, only: int | None = None, to_host: boo
 
 def _parts(tensor: DTensor) -> tuple[Subclass | None, dict[str, Tensor]]:
     """A tensor-subclass weight is gathered part by part, and stays of its class."""
-    extension = param.extension if (param := sharded_param(tensor)) else _subclass_entries.get(tensor)
-    if not isinstance(extension, Subclass):
-        return None, {"": tensor}
-    parts = extension.parts(_torch.local_of(tensor)).items()
-    return extension, {name: extension.mesh.distributed(part, extension.layouts[name]) for name, part in parts}
+    extension = subclass_of(tensor)
+    return extension, extension.distributed_parts(_torch.local_of(tensor)) if extension else {"": tensor}

@@ -39,7 +39,7 @@ def inner_names(tensor: Tensor) -> dict[str, str]:
 
 class Subclass(Composite):
     def __init__(self, param: Tensor, mesh: MeshInfo, module: nn.Module) -> None:
-        self.mesh, self._names, self._module = mesh, inner_names(param), weakref.ref(module)
+        self._mesh, self._names, self._module = mesh, inner_names(param), weakref.ref(module)
         self._layout = layout = mesh.layout(param.shape)
         self._shell = _torch.rewrapped(param, dict.fromkeys(_torch.inner_tensors(param)))
         vars(self._shell).pop("_is_param", None)
@@ -73,6 +73,9 @@ class Subclass(Composite):
     def unsharded_parts(self, weight: Tensor) -> dict[str, Tensor]:
         return self.parts(weight)
 
+    def distributed_parts(self, shard: Tensor) -> dict[str, Tensor]:
+        return {name: self._mesh.distributed(part, self.layouts[name]) for name, part in self.parts(shard).items()}
+
     def shard_from(self, parts: Mapping[str, Tensor]) -> Tensor:
         return self._around(parts, self._layout.local_shape)
 
@@ -102,7 +105,7 @@ class Subclass(Composite):
             )
         if as_stored or not self._hooked:
             return super().pre_all_gather(shard, layout, dtype, as_stored)
-        if shard.device != (device := self.mesh.device):  # it is offloaded, and the hook may run a collective
+        if shard.device != (device := self._mesh.device):  # it is offloaded, and the hook may run a collective
             inner = {name: getattr(shard, name) for name in _torch.inner_tensors(shard)}
             moved = {name: tensor.to(device, non_blocking=True) for name, tensor in inner.items()}
             shard = _torch.rewrapped(shard, moved, device=device)

@@ -16,6 +16,8 @@ from shardwise import _torch
 from shardwise.engine.layout.placements import held, placed_like, split_axes
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.schedule.coordinator import Coordinator
+from shardwise.engine.tensor.subclasses import plain_values, subclass_of
+from shardwise.errors import ShardingError
 
 
 def shard_count(tensor: DTensor) -> int:
@@ -34,7 +36,11 @@ def gather(tensor: DTensor, what: str) -> Tensor:
     """A plain copy of the full tensor, on its shard's device. `what` tells other ranks which call needs it."""
     if torch.is_grad_enabled() and tensor.requires_grad:
         return _gather(tensor, what)
-    full = _torch.local_of(tensor).detach()
+    if extension := subclass_of(tensor):
+        parts = extension.distributed_parts(_torch.local_of(tensor)).items()
+        fulls = {name: gather(part, what) if isinstance(part, DTensor) else part for name, part in parts}
+        return plain_values(extension.weight_from(fulls))
+    full = plain_values(_torch.local_of(tensor).detach())
     if shard_count(tensor) > 1:
         with _together(tensor, what) as coordinator, torch.no_grad():
             spec = _torch.dtensor_spec(tensor.device_mesh, tensor.placements, tensor.shape, tensor.dtype)
@@ -66,6 +72,11 @@ def same_on_replicas(full: Tensor, model: DTensor, what: str) -> Tensor:
 
 def write(tensor: DTensor, full: Tensor) -> None:
     """Copy this rank's part of `full` into `tensor`, outside autograd."""
+    if (extension := subclass_of(tensor)) and not extension.by_rows:
+        raise ShardingError(
+            f"A sharded {type(_torch.local_of(tensor)).__name__} cannot be written to, since its shards are not "
+            "quantised on their own. Write to it inside `with shardwise.gathered(module, write=True):`."
+        )
     for box, part in held(tensor).items():
         part.copy_(box.of(full.detach()))
     torch.autograd.graph.increment_version(tensor)
@@ -81,7 +92,8 @@ def _together(tensor: DTensor, what: str) -> Iterator[Coordinator]:
 
 
 def _own_part(full: Tensor, model: DTensor) -> DTensor:
-    tensor = placed_like(model, torch.empty_like(_torch.local_of(model), dtype=full.dtype).contiguous())
+    part = _torch.local_of(model)
+    tensor = placed_like(model, torch.empty(part.shape, dtype=full.dtype, device=part.device))
     write(tensor, full)
     return tensor
 
@@ -93,7 +105,8 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: DTensor, what: str) -> Tensor:
         # Only the placements and the shard's shape are needed later, so the values are not kept.
         part = _torch.local_of(tensor)
-        ctx.model, ctx.what = placed_like(tensor, part.new_empty(()).expand(part.shape)), what
+        blank = torch.empty((), dtype=part.dtype, device=part.device)
+        ctx.model, ctx.what = placed_like(tensor, blank.expand(part.shape)), what
         # A replicated intermediate may hold this rank's own data. Its gradient is averaged further up the graph.
         ctx.averages = shard_count(tensor) > 1 or (tensor.is_leaf and tensor.device_mesh.size() > 1)
         return gather(tensor, what)

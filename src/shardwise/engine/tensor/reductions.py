@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardwise import _torch
 from shardwise.engine.tensor.collectives import gather, replicated, shard_count
 from shardwise.engine.tensor.on_full import is_remote
+from shardwise.engine.tensor.subclasses import plain_values
 
 # Each reduction as a function that also combines partial results, and what an empty shard counts as.
 _COMBINING: dict[str, tuple[Callable[..., Tensor], float]] = {
@@ -67,7 +68,7 @@ def reduction(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 def _local_values(tensor: DTensor, dtype: torch.dtype | None, neutral: float) -> Tensor:
     """In at least single precision, since the partial results are rounded before they are combined."""
-    values = DTensor.to_local(tensor).to(dtype or tensor.dtype)
+    values = plain_values(DTensor.to_local(tensor)).to(dtype or tensor.dtype)
     if values.is_floating_point():
         values = values.to(torch.promote_types(values.dtype, torch.float32))
     return values if values.numel() else torch.cat([values.reshape(-1), values.new_full((1,), neutral)])

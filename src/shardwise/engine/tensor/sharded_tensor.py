@@ -28,6 +28,7 @@ from shardwise.engine.tensor.collectives import same_on_replicas, shard, shard_c
 from shardwise.engine.tensor.kinds import Kind, kind_of, name_of
 from shardwise.engine.tensor.on_full import REMOTE, fill, full_values, is_remote, on_full
 from shardwise.engine.tensor.reductions import reduction
+from shardwise.engine.tensor.subclasses import needs_full, note_alias
 from shardwise.errors import ShardingError
 
 _SHORTCUTS: dict[Kind, Callable[..., Any]] = {
@@ -99,6 +100,7 @@ class ShardedTensor(DTensor):
     def detach(self) -> Self:
         with _torch.subclasses_as_plain():
             alias = adopt(Tensor.detach(self))
+            note_alias(alias, self)
             if view := getattr(self, REMOTE, None):
                 setattr(alias, REMOTE, view._replace(base=view.base.detach()))
             return alias  # type: ignore[no-any-return]
@@ -191,7 +193,8 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operands = _dtensors_in(args) + _dtensors_in(kwargs.values())
         if _left_to_dtensor(operands, local_only=kind in (Kind.ELEMENTWISE, Kind.MULTI_TENSOR)) or _is_collective(func):
             return adopt(func(*args, **kwargs)) if kind is not Kind.OTHER else func(*args, **kwargs)
-        result = _SHORTCUTS[kind](name, func, args, kwargs) if kind in _SHORTCUTS else NotImplemented
+        has_shortcut = kind in _SHORTCUTS and not needs_full(name, operands, (*args, *kwargs.values()))
+        result = _SHORTCUTS[kind](name, func, args, kwargs) if has_shortcut else NotImplemented
         return adopt(on_full(name, func, args, kwargs) if result is NotImplemented else result)
 
 
