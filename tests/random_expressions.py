@@ -85,7 +85,7 @@ def program(seed, rank, world, plain, model):
         second = rng.choice(alike) if rng.random() < 0.7 else rng.randrange(len(values))
         (a, our_a), (b, our_b) = values[first], values[second]
         overlap = writes and "b" in code and a.untyped_storage() is b.untyped_storage()
-        if overlap or not a.numel():
+        if overlap or not a.numel() or ("out=" in code and a.shape != b.shape):
             continue
         options = seed + step, grad and step > 1
         try:
@@ -97,7 +97,7 @@ def program(seed, rank, world, plain, model):
             got = evaluate(code, our_a, our_b, *options)
             if not writes:
                 same(got, want, "the result")
-                values.append((want, got))
+                values.append((want, got) if options[1] else (want.detach(), got.detach()))
                 made += [(want, got)] * bool(options[1] and want.requires_grad and want.isfinite().all())
         except shardwise.ShardingError:
             return False

@@ -238,8 +238,8 @@ def _check_methods(model: nn.Module, methods: Iterable[str]) -> list[str]:
 
 
 def _check_addition(survey: Survey, spec: MeshSpec, settings: Settings) -> None:
-    # A new module may hold only a tied weight, as the head does after `resize_token_embeddings`.
-    if not survey.units and all(module_state(m) for m in survey.names if list(m.parameters(recurse=False))):
+    # After `resize_token_embeddings` the head is new unless it is tied, and the same call must serve for both.
+    if not survey.units and not any(param.resized for unit in units_of(survey.model) for param in unit.params):
         raise ShardingError("This model is already sharded, and has no new parameters. Call shardwise.shard once.")
     for module, entries in survey.units.items():
         state = module_state(module)

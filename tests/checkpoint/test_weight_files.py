@@ -77,23 +77,64 @@ def a_model_that_writes_one_element_as_it_loads_trains_and_exports(rank, world, 
     for tensor in (*start.parameters(), *(b for name, b in start.named_buffers() if "balancing" in name)):
         tensor.data += torch.rand_like(tensor) / 20
 
-    def step(model, ids):
-        (loss := model(ids, labels=ids).loss).backward()
-        return loss
-
     with shared_folder():
         start.save_pretrained("zaya")
         dist.barrier()
         plain, model = hf.AutoModelForCausalLM.from_pretrained("zaya"), shardwise.from_pretrained("zaya")
         assert_same(whole(model), whole(plain))
         data = lambda rank, step: (TOKENS + rank + 5 * step) % 37
-        train_both(plain.train(), model.train(), rank, world, step, data=data, steps=2, tolerance=5e-5)
+        train_both(plain.train(), model.train(), rank, world, lm_step, data=data, steps=2, tolerance=5e-5)
         shardwise.export("out", model)
         assert_same(whole(hf.AutoModelForCausalLM.from_pretrained("out")), whole(model))
     with torch.device("meta"):
         blank = hf.ZayaForCausalLM(config)
     biases = [buffer for name, buffer in shardwise.shard(blank).named_buffers() if "balancing" in name]
     assert [bias.tolist() for bias in biases] == [[0, 0, 0, 0, -1]] * 2
+
+
+def gemma3n():
+    sizes = {"head_dim": 8, "num_key_value_heads": 1, "hidden_size_per_layer_input": 4, "laurel_rank": 2}
+    more = {"vocab_size_per_layer_input": 37, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+    config = hf.Gemma3nTextConfig(**SMALL, **sizes, **more, intermediate_size=22, altup_coef_clip=0.01)
+    return hf.Gemma3nForCausalLM(config)
+
+
+def rwkv():
+    sizes = {"vocab_size": 37, "hidden_size": 16, "num_hidden_layers": 3, "context_length": 8}
+    return hf.RwkvForCausalLM(hf.RwkvConfig(**sizes, rescale_every=1))
+
+
+def lm_step(model, ids):
+    (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+    return loss
+
+
+@checks
+def models_whose_forward_writes_to_weights_load_train_and_export(rank, world, transport):
+    for build in (gemma3n, rwkv):
+        torch.manual_seed(0)
+        start = build()
+        with shared_folder():
+            start.save_pretrained("start")
+            dist.barrier()
+            plain, model = hf.AutoModelForCausalLM.from_pretrained("start"), shardwise.from_pretrained("start")
+            data = lambda rank, step: TOKENS + 1 + rank  # padding would give Gemma 3n a NaN gradient, also unsharded
+            for _ in range(2):  # RWKV rescales for evaluation, and back for training
+                torch.testing.assert_close(logits(model), logits(plain), rtol=5e-5, atol=5e-5)
+                train_both(plain.train(), model.train(), rank, world, lm_step, data=data, steps=1, tolerance=5e-5)
+            shardwise.export("out", model)
+            assert_same(whole(hf.AutoModelForCausalLM.from_pretrained("out")), whole(model))
+
+
+@checks
+def embeddings_are_resized_after_sharding(rank, world, transport):
+    for tied in (False, True):
+        plain, model = llama(tie_word_embeddings=tied), shardwise.shard(llama(tie_word_embeddings=tied))
+        for one in (plain, model):
+            torch.manual_seed(1)
+            one.resize_token_embeddings(41)
+        shardwise.shard(model)
+        train_both(plain, model, rank, world, lm_step, data=lambda rank, step: TOKENS + 3 * rank + step, steps=2)
 
 
 @checks

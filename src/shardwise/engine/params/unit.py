@@ -57,7 +57,7 @@ class ShardedParam:
         self._stored: dict[str, tuple[Tensor, Tensor]] = {}  # each part, and what `stored_parts` gave for it
         self.layout = self.unit.mesh.layout(extension.shape_to_shard(tensor))
         self.split = self.layout.ranks > 1
-        self.dtype = tensor.dtype
+        self.dtype, self.resized = tensor.dtype, False
         self.homes: list[tuple[dict[str, Any], str]] = []  # where modules register it: each `_parameters` and key
         self.unsynced_grad: Tensor | None = None  # the unsharded gradient that `no_sync` has accumulated
         self.grad_seen: tuple[int, int] | None = None  # identifies `.grad` meanwhile, to notice a `zero_grad`
@@ -83,6 +83,7 @@ class ShardedParam:
         mesh = self.unit.mesh
         self.layout = layout = mesh.layout(full.shape)
         self.split, self.unsynced_grad, self.tensor.grad = layout.ranks > 1, None, None
+        self.resized = True
         self.unit.params_changed()
         shard = self.unit.storage.empty(layout.local_shape, full.dtype).copy_(layout.shard_of(full))
         return _torch.make_dtensor(
