@@ -39,6 +39,7 @@ def test_versions_and_owners_follow_views():
     assert list(_torch.have_aliases([base, torch.ones(1)])) == [True, False]
 
 
+@pytest.mark.skipif(not _torch.CAN_MOVE_MEMORY, reason="this torch lacks the call, and the engine does without it")
 def test_a_storage_and_its_aliases_can_be_moved_off_borrowed_memory():
     array = torch.zeros(4).numpy()
     base = torch.from_numpy(array)

@@ -68,6 +68,7 @@ from shardwise._torch.modules import (
     state_dict_metadata,
 )
 from shardwise._torch.tensors import (
+    CAN_MOVE_MEMORY,
     TorchDispatchMode,
     become,
     cast_operator,

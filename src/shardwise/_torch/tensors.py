@@ -60,6 +60,9 @@ def have_aliases(tensors: Iterable[Tensor]) -> Iterator[bool]:
     return map((2).__lt__, map(cast(Any, torch._C)._storage_Use_Count, map(attrgetter("_cdata"), storages)))
 
 
+CAN_MOVE_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
+
+
 def move_to_own_memory(tensor: Tensor) -> None:
     """Give the tensor's storage, and so all its aliases, a private copy of its bytes."""
     storage = tensor.untyped_storage()

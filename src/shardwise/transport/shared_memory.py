@@ -52,6 +52,11 @@ class SharedMapping:
         storage: torch.UntypedStorage = (self._writable if writable else self._guarded)[offset : offset + nbytes]
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape).data
 
+    def freeze(self) -> None:
+        """Make the copy-on-write map a private copy, by writing to each of its pages."""
+        firsts = self.tensor(0, (self._guarded.nbytes(),), torch.uint8, writable=False)[:: mmap.PAGESIZE]
+        firsts.copy_(firsts.clone())
+
     def discard_stray_writes(self) -> None:
         """Drop the pages that were copied on a write, so that they show the shards again."""
         start, length = ctypes.c_void_p(self._guarded.data_ptr()), ctypes.c_size_t(self._guarded.nbytes())

@@ -131,7 +131,7 @@ class SharedStorage(Storage):
         if (versions := self._current_versions()) != self._versions:
             self.discard_stray_writes()  # to a weight that a forward has returned
             self._versions = versions
-        moved = False
+        moved = bool(self.views) and self._mapping is None
         for param, seat in self._seats.items():
             if seat.mirrored:
                 self._move_in(param)
@@ -150,7 +150,11 @@ class SharedStorage(Storage):
 
     def release_views(self) -> None:
         """A view that the model has returned or kept becomes a copy, as it is on any other transport."""
-        for param in list(itertools.compress(self.views, _torch.have_aliases(self.views.values()))):
+        held = list(itertools.compress(self.views, _torch.have_aliases(self.views.values())))
+        if held and self._mapping and not _torch.CAN_MOVE_MEMORY:  # then the unit leaves this memory to its holders
+            self._mapping.freeze()
+            self._mapping = None
+        for param in held if self._mapping else ():
             _torch.move_to_own_memory(self.views[param])
             if _torch.version(self.views[param]) != self._versions[param]:
                 self.discard_stray_writes()

@@ -198,8 +198,9 @@ class Unit:
         for param, (storage, version) in list(self.escaped.items()):
             if storage() is None or param.version != version:
                 del self.escaped[param]
-                view = self.storage.views.get(param)
-                if storage() is not None and (view is None or storage() is not view.untyped_storage()):
+                view = self.storage.views.get(param)  # whose memory is always alive
+                only_ours = view is not None and storage() is view.untyped_storage() and _torch.is_sole_owner(view)
+                if storage() is not None and not only_ours:
                     warn_of_stale_view(param.name)
         if self.mesh.gathers_views and (versions := self.versions()) != self.published_versions:
             changed = map(operator.ne, versions, self.published_versions)
