@@ -235,6 +235,13 @@ def saving_one_ranks_part_warns_and_still_loads(rank, world, transport):
 
 
 @check
+def torch_finds_a_parameters_gradient_accumulator(rank, world, transport):
+    _, model = pair(transport=transport)
+    for param in list(model.parameters()) if rank == 0 else ():  # which takes no other rank
+        assert torch.autograd.graph.get_gradient_edge(param).node.variable is param
+
+
+@check
 def a_thread_may_take_state_dicts_during_training(rank, world, transport):
     plain, model = pair(transport=transport)
     seen = []

@@ -84,6 +84,8 @@ def _one_by_one(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any
 def view(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """DTensor takes the views that leave each rank its own elements."""
     tensor = args[0] if args else None
+    if name == "view_as" and len(args) == 2 and args[1] is tensor and not is_remote(args[0]):
+        return Tensor.__getitem__(tensor, ...)  # torch finds a leaf's gradient accumulator one node above this view
     if not isinstance(tensor, DTensor) or is_remote(tensor) or shard_count(tensor) == 1:
         return NotImplemented
     splits = [place for place in tensor.placements if type(place) is not Replicate]
