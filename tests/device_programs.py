@@ -7,6 +7,7 @@ One that `needs` another library imports it itself, and is left out where that i
 import copy
 import functools
 import importlib.util
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -15,7 +16,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardwise
-from parity import WIDTH, Stack, average_gradients, backprop, batch, sgd, through_all
+from parity import WIDTH, Layer, Stack, average_gradients, backprop, batch, sgd, through_all
+from shardwise.engine.runtime import activation_offload
 
 PROGRAMS = {}
 LEFT_OUT = {}  # the library that each lacks
@@ -119,6 +121,42 @@ def adam_steps_in_backward(device, folder):
             theirs.step()
             theirs.zero_grad()
             assert_alike(model, plain)
+
+
+def offloading_all_sizes():
+    return mock.patch.object(activation_offload, "SMALLEST_OFFLOADED", 1)
+
+
+@program
+def offloaded_optimizer_state_rests_on_the_host_and_resumes(device, folder):
+    def on_host(optimizer):
+        moments = [state["exp_avg"] for state in optimizer.state.values() if isinstance(state["exp_avg"], DTensor)]
+        return moments and all(moment.is_cpu for moment in moments)
+
+    for fused in (None, True):
+        plain, model = pair(device, Tempered, Tempered.ignored, offload="optimizer", units=Layer)
+        theirs, ours = ADAMW(plain.parameters()), ADAMW(model.parameters(), fused=fused)
+        train(plain, model, device, [theirs, ours])
+        assert on_host(ours) and {param.device for param in model.parameters()} == {device}
+        shardwise.save(folder / str(fused), model, ours)
+        ours = ADAMW(model.parameters(), fused=fused)
+        shardwise.load(folder / str(fused), model, ours)
+        assert on_host(ours)
+        train(plain, model, device, [theirs, ours], range(2, 3))
+
+
+@program
+def both_offloads_go_with_a_step_in_backward(device, folder):
+    plain, model = pair(device, offload=["optimizer", "activations"])
+    theirs, ours = ADAMW(plain.parameters()), ADAMW(model.parameters())
+    shardwise.optim.step_in_backward(ours)
+    for index in range(2):
+        with offloading_all_sizes():
+            gradients_for(plain, model, device, index)
+        theirs.step()
+        theirs.zero_grad()
+        assert_alike(model, plain)
+    assert all(state["exp_avg"].is_cpu for state in ours.state.values())
 
 
 @program

@@ -7,7 +7,8 @@ Everything still runs at once, so results are right whatever the waits. But each
 - a free before the buffer's own stream has waited for its other users, since an allocator may reuse it at once;
 - a change to host memory that an asynchronous copy may still be reading.
 
-Host memory that an asynchronous copy fills holds NaN until the host has waited for that copy.
+Host memory that an asynchronous copy fills holds NaN until the host has waited for that copy. A copy back to the device
+gets the values if an event orders it after that one.
 
 `deadlocks` compares the ranks' collectives, the user's included.
 """
@@ -33,7 +34,7 @@ streams_used = set()
 collectives = []  # in the order of their launches: (group's name, its ranks, operator)
 
 _host_clock = {}  # how far the host knows each stream to have got
-_copies = []  # between host and device, not waited for yet: (access, what to do then)
+_copies = []  # between host and device, that the host has not waited for
 _thread = threading.local()
 
 
@@ -59,9 +60,9 @@ class Event:
     def synchronize(self, why="an event"):
         host_waits.append(why)
         _merge(_host_clock, self.clock)
-        for copy in [copy for copy in _copies if copy[0].is_before({})]:
+        for copy in [copy for copy in _copies if copy.access.is_before({})]:
             _copies.remove(copy)
-            copy[1]()
+            copy.finish()
 
 
 class Stream:
@@ -152,18 +153,36 @@ def _written(op, args, kwargs):
     return [given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
 
 
+class HostCopy:
+    """An asynchronous copy that reads or fills `memory`, in the host's."""
+
+    def __init__(self, access, memory, fills):
+        self.access, self.memory, self.fills, self.values = access, memory.data, fills, memory.detach().clone()
+        if fills:
+            self.memory.fill_(torch.nan)
+
+    def finish(self):
+        if self.fills:
+            self.memory.copy_(self.values)
+        elif not torch.equal(self.memory, self.values):
+            races.append(f"unordered write: by the host, after {self.access}")
+
+
 def _cross(access, source, target, non_blocking):
     """A copy between host and device, which has been made."""
+    host, known = target if target.is_cpu else source, False
+    for earlier in [copy for copy in _copies if copy.memory.is_set_to(host) and (copy.fills or target.is_cpu)]:
+        if not earlier.access.is_before(access.stream.clock):
+            races.append(f"unordered {'write' if target.is_cpu else 'read'} of host memory: {access}")
+        elif target.is_cpu:
+            _copies.remove(earlier)
+        else:
+            toy_device.seen_from_host(target).copy_(earlier.values)
+            known = True
     if not non_blocking:
         access.stream.record_event().synchronize("a blocking copy")
-    elif target.is_cpu and target.is_floating_point():
-        values, memory = target.detach().clone(), target.data
-        memory.fill_(torch.nan)
-        _copies.append((access, lambda: memory.copy_(values)))
-    elif source.is_cpu:
-        values = source.detach().clone()
-        check = lambda: torch.equal(source, values) or races.append(f"unordered write: by the host, after {access}")
-        _copies.append((access, check))
+    elif host.is_cpu and not known and (host is source or host.is_floating_point()):
+        _copies.append(HostCopy(access, host, fills=host is target))
 
 
 def group_of(op, args):

@@ -23,13 +23,14 @@ from shardwise.engine import (
     joined,
     materialize,
     module_state,
+    recompute_modules,
     refuse_subclasses,
     states_in,
     units_of,
     unsharded_weights,
 )
 from shardwise.errors import ShardingError
-from shardwise.selection import Selector, select
+from shardwise.selection import Offload, Recompute, Selector, offloaded, recomputed, select
 from shardwise.transport.watchdog import resolve_warn_after
 
 M = TypeVar("M", bound=nn.Module)
@@ -49,8 +50,8 @@ def shard(
     transport: Literal["auto", "c10d"] = "auto",
     strategy: Literal["full", "keep", "replicate", "hybrid"] = "full",
     precision: Precision | None = None,
-    offload: bool = False,
-    recompute: bool = False,
+    offload: Offload = False,
+    recompute: Recompute = False,
     divergent: bool = False,
     forward_prefetch: int = 1,
     backward_prefetch: Literal["pre", "post"] | None = "pre",
@@ -77,8 +78,11 @@ def shard(
         strategy: "full" frees unsharded weights after forward and gathers them again in backward. "keep" holds them
             until then (ZeRO-2). "replicate" does not shard. "hybrid" shards within each host.
         precision: The dtypes for mixed precision.
-        offload: Keep shards, gradients and so optimizer state in host memory.
-        recompute: Recompute each block's activations in backward instead of keeping them.
+        offload: What rests in host memory. True: the shards, the gradients and so the optimizer's state.
+            "optimizer": that state alone. "activations": what forward saves for backward. A list combines them.
+        recompute: Which activations backward computes again, instead of keeping them. True: every block's. A share
+            such as 0.5: the first blocks'. Any modules, named as for `units`. Or a policy or a list of operators, as
+            torch's `create_selective_checkpoint_contexts` takes, for what each block keeps.
         divergent: Let ranks run different units, in any order and any number of times.
         forward_prefetch: How many gathers run ahead in forward.
         backward_prefetch: Whether the next gather starts before ("pre") or after ("post") a unit's gradients.
@@ -96,11 +100,14 @@ def shard(
     _check_options(choices, precision, forward_prefetch)
     if not (isinstance(init, bool) or callable(init)):
         raise TypeError(f"init={init!r}: give a function that takes a module, or False.")
+    on_host = offloaded(offload)
     settings = Settings(
         reshard_after_forward=strategy in ("full", "hybrid"),
         precision=precision or Precision(),
-        offload=offload,
-        recompute=recompute,
+        offload="parameters" in on_host,
+        offload_optimizer="optimizer" in on_host,
+        offload_activations="activations" in on_host,
+        recompute=recompute is True,
         divergent=divergent,
         forward_prefetch=forward_prefetch,
         backward_prefetch=backward_prefetch,
@@ -121,7 +128,10 @@ def shard(
         survey = Survey(model, _new_units(model, units), ignored, settings.precision, bucketed=units is None)
         if earlier:
             _check_addition(survey, spec, settings)
-        install(coordinator, survey, spec, settings, choices | {"methods": methods}, methods)
+        finer = recomputed(model, None if recompute is True else recompute, survey.units)
+        choices |= {"methods": methods, "recomputed": [survey.names[module] for module in finer.modules]}
+        install(coordinator, survey, spec, settings, choices | {"a policy": finer.policy is not None}, methods)
+        recompute_modules(model, set(finer.modules), finer.policy)
         if init is not False:
             materialize(model, None if init is True else init)
     return model

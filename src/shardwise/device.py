@@ -141,6 +141,11 @@ def host_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     return torch.empty(0, dtype=dtype, device=CPU).set_(storage).view(tuple(shape)).data  # no view
 
 
+def host_scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As `host_empty`, for sizes that may never recur. torch's allocator rounds them up, and waits for their copies."""
+    return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=_can_pin(device.type))
+
+
 def release_cache(device: torch.device) -> None:
     """Give the allocator's unused memory back to the driver, for a library that is about to allocate there."""
     if empty_cache := getattr(torch.get_device_module(device.type), "empty_cache", None):
@@ -230,6 +235,12 @@ def _streams_of(device: torch.device) -> Any:
 
 def new_comm_stream(device: torch.device) -> CommStream:
     return SideStream(streams, device) if (streams := _streams_of(device)) else CommStream()
+
+
+@functools.cache
+def copy_streams(device: torch.device) -> tuple[CommStream, CommStream]:
+    """For copies to the host, and from it. A device does both at once."""
+    return new_comm_stream(device), new_comm_stream(device)
 
 
 class StallDetector:

@@ -349,3 +349,22 @@ def test_a_wrapper_subclass_is_rewrapped_around_other_tensors():
     half = _torch.rewrapped(pair, {"a": pair.b[:2]}, (2, 2))
     assert type(half) is TwoTensor and half.shape == (2, 2) and half.a.all() and half.b is pair.b
     assert _torch.local_or_self(pair) is pair
+
+
+def test_the_last_step_hook_runs_once_and_behind_the_others():
+    optimizer, seen = torch.optim.SGD([torch.zeros(1)]), []
+    last = lambda *_: seen.append("last")
+    _torch.set_last_step_pre_hook(optimizer, last)
+    optimizer.register_step_pre_hook(lambda *_: seen.append("other"))
+    _torch.set_last_step_pre_hook(optimizer, last)
+    optimizer.step()
+    assert seen == ["other", "last"]
+
+
+def test_an_overload_is_an_operator():
+    assert _torch.is_operator(torch.ops.aten.mm.default) and not _torch.is_operator(torch.mm)
+
+
+def test_a_view_knows_its_base():
+    param = torch.nn.Parameter(torch.ones(2, 2))
+    assert _torch.view_base(param.T) is param and _torch.view_base(param) is None

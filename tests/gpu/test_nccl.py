@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 import gpus
 import shardwise
 from cases import Cases
-from device_programs import LEFT_OUT, PROGRAMS, assert_alike, low_bit_optimizers_resume
+from device_programs import LEFT_OUT, PROGRAMS, assert_alike, low_bit_optimizers_resume, offloading_all_sizes
 from harness import outcomes, run
 from parity import Layer, Stack, average_gradients, backprop, batch
 from shardwise.device import SideStream
@@ -43,7 +43,7 @@ def train(device, step=backprop, build=wide, tolerance=1e-4, around=contextlib.n
     torch.manual_seed(0)
     plain = build().to(device)
     data = {(rank, index): batch(rank, index).to(device) for rank in ranks for index in range(4)}
-    with mock.patch.object(Transport, "pack_below", 4096):
+    with mock.patch.object(Transport, "pack_below", 4096), offloading_all_sizes():
         sharded = shardwise.shard(copy.deepcopy(plain), transport="c10d", device=device, **options)
         sharded.rank, optimizer = dist.get_rank(), sgd(sharded)
         for index in range(4):
@@ -109,6 +109,9 @@ CASES = {
     "fp16 reduce": {"precision": shardwise.Precision(torch.float16, torch.float16), "tolerance": 1e-2},
     "offload": {"offload": True},
     "offload in bf16": {"offload": True, "precision": BF16, "tolerance": 5e-2},
+    "offloaded optimizer": {"offload": "optimizer"},
+    "offloaded activations": {"offload": "activations"},
+    "both offloads, half recomputed": {"offload": ["optimizer", "activations"], "recompute": 0.5},
     "accumulation": {"step": accumulate},
     "clipping": {"step": clip},
     "divergent": {"divergent": True, "build": lambda: Stack(route=lambda model, x: model.layers[model.rank % 2](x))},

@@ -42,6 +42,7 @@ from shardwise._torch.gradients import (
     multiply_each_,
     norm_of_each,
     optimizer_of_groups,
+    set_last_step_pre_hook,
     unscale_and_check_,
 )
 from shardwise._torch.groups import (
@@ -80,6 +81,7 @@ from shardwise._torch.tensors import (
     have_aliases,
     hollow,
     inner_tensors,
+    is_operator,
     is_sole_owner,
     item_operator,
     move_to_own_memory,
@@ -92,5 +94,6 @@ from shardwise._torch.tensors import (
     tree_map_only,
     version,
     versions_of,
+    view_base,
     written_by,
 )

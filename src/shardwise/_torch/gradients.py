@@ -42,6 +42,13 @@ def optimizer_of_groups(
     return part
 
 
+def set_last_step_pre_hook(optimizer: torch.optim.Optimizer, hook: Any) -> None:
+    """Once, and behind the optimizer's other hooks. From a global hook, it takes effect in the running step."""
+    hooks = vars(optimizer)["_optimizer_step_pre_hooks"]
+    hooks.pop(hook, None)
+    hooks[hook] = hook
+
+
 class OpenGradScaler(torch.amp.GradScaler):
     """torch's scaler, with its unscaling handed to a subclass. It also serves a rank that has scaled no loss."""
 

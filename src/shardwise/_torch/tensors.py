@@ -43,9 +43,18 @@ def has_own_operators(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_operator(value: object) -> bool:
+    """Whether it is one overload of an operator, such as `torch.ops.aten.mm.default`."""
+    return isinstance(value, torch._ops.OpOverload)
+
+
 def has_storage(tensor: Tensor) -> bool:
     """Sparse tensors have none, and nor have the wrappers of `torch.func`."""
     return bool(torch._C._has_storage(tensor))
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

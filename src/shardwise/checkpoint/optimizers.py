@@ -16,7 +16,7 @@ from shardwise.checkpoint.reader import Reader
 from shardwise.checkpoint.state import ownership
 from shardwise.checkpoint.tensorfile import is_dense
 from shardwise.checkpoint.values import NUMPY_TAGS, Where
-from shardwise.engine import held, local, placed_like
+from shardwise.engine import held, local, offloads_state, placed_like, state_to_host
 
 # Counters of torch's optimizers. Beside a 0-dim parameter, their shape cannot tell them from a moment.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -60,6 +60,7 @@ class OptimizerLoad:
 
     def run(self) -> None:
         state, groups, restored, index = dict(self.summary["state"]), [], [], 0
+        offloaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
         for group, now, params in zip(self.summary["groups"], self.optimizer.param_groups, self.groups, strict=True):
             for option, value in group.items():  # a captured step needs its rate on the device
                 if isinstance(value, torch.Tensor) and isinstance(now.get(option), torch.Tensor):
@@ -67,8 +68,11 @@ class OptimizerLoad:
             groups.append(group | {"params": list(range(index, index + len(params)))})
             for key, param in params.items():
                 if self._entry(key) in self.reader.catalog.entries and (self.owns is None or self.owns(param)):
-                    state[index] = self._state(key, param, now)
-                    restored.append((param, state[index]))
+                    state[index] = entry = state_to_host(param, self._state(key, param, now))
+                    restored.append((param, entry))
+                    if offloads_state(param):  # torch would put all of it on the device
+                        offloaded[param] = {k: v for k, v in entry.items() if torch.is_tensor(v) and v.numel() > 1}
+                        state[index] = {k: v for k, v in entry.items() if k not in offloaded[param]}
                 index += 1
         self.optimizer.load_state_dict(self.summary["added"] | {"state": state, "param_groups": groups})
         # torch has rounded every tensor to its parameter's dtype, and taken strings apart.
@@ -77,6 +81,7 @@ class OptimizerLoad:
             for name in loaded.keys() & values.keys() - {"step"}:
                 if not isinstance(values[name], torch.Tensor) or loaded[name].dtype == param.dtype:
                     loaded[name] = values[name]
+            loaded.update(offloaded.get(param, {}))
 
     def _state(self, key: str, param: torch.Tensor, group: dict[str, Any]) -> Any:
         made: dict[str, torch.Tensor] = {}

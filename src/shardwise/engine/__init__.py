@@ -30,8 +30,9 @@ from shardwise.engine.module.gathered import serve_gathers, unshard_manually, un
 from shardwise.engine.module.low_bit_optimizers import is_bitsandbytes
 from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState, module_state, states_in, units_of
 from shardwise.engine.module.optimizer_hooks import STEP_OBSERVERS
+from shardwise.engine.module.optimizer_offload import offloads_state, state_to_host
 from shardwise.engine.module.state_dict import OPTIMIZER_COUNTERS, full_tensors, shard_like
-from shardwise.engine.module.wrappers import unwrap_methods, wrap_methods
+from shardwise.engine.module.wrappers import checkpoint_options, recompute_modules, unwrap_methods, wrap_methods
 from shardwise.engine.params import (
     Composite,
     MeshSpec,
@@ -50,6 +51,7 @@ from shardwise.engine.params import (
     successor,
     with_scales,
 )
+from shardwise.engine.runtime.activation_offload import SMALLEST_OFFLOADED, SavedSpan, Stages
 from shardwise.engine.runtime.final_gradients import GradientConsumer
 from shardwise.engine.runtime.gradient_hooks import move_hooks
 from shardwise.engine.runtime.join import joined

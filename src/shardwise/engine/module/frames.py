@@ -13,6 +13,7 @@ from shardwise.engine.module.casts import Cast, all_on_host
 from shardwise.engine.module.module_group import ModuleGroup, Swap
 from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState
 from shardwise.engine.params import ParamGroup
+from shardwise.engine.runtime.activation_offload import begin_stage
 from shardwise.engine.runtime.runtime import CallKind, runtime
 from shardwise.engine.runtime.saved_tensors import push_hooks
 from shardwise.engine.runtime.unshard import tracked_weights, unshard
@@ -94,7 +95,7 @@ class ForwardFrame(Frame):
 
     _pinned: tuple[tuple[UnshardedUnit, ParamGroup], ...] = ()
     _swap: Swap | None = None
-    _hooked = False
+    _hooked = _staged = False
     _span: Any = None
     _cast: Cast | None = None
 
@@ -109,6 +110,8 @@ class ForwardFrame(Frame):
             unsharded.blocks_to_come -= group.unit is state.unit
             self._pinned += ((unsharded, group),)
         self._swap = self.modules.swap_in(weights, cast=bool(runtime.gathered_blocks))
+        if settings.offload_activations and state.is_boundary:
+            self._staged = begin_stage()
         if settings.reshard_after_forward:
             free = mesh.shards.size == 1 and all(unit.uses_own_shards for unit in self.modules.units)
             self._hooked = push_hooks(state.is_boundary, not free or torch.is_autocast_enabled(mesh.device.type))
@@ -145,6 +148,8 @@ class ForwardFrame(Frame):
             _torch.pop_saved_hooks()
             if isinstance(error, RuntimeError) and "saved tensor hooks" in str(error):
                 error.add_note("shardwise uses such hooks to free weights. Shard with strategy='keep', which does not.")
+        if self._staged:
+            _torch.pop_saved_hooks()
         if self._span is not None:
             self._span.__exit__(None, None, None)
         # A traceback may keep this frame alive, and must not keep the weights.

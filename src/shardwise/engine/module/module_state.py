@@ -24,6 +24,7 @@ class ModuleState:
         self.is_root = False  # of a `shard` call
         self.is_boundary = False  # a root or a unit's module: what is below it is gathered when it is called
         self.recompute = False
+        self.recompute_policy: Any = None  # of torch's selective checkpointing
         self.exempt_dtype: torch.dtype | None = None  # set where a module is exempt from mixed precision
         self.casts_inputs = self.moves_inputs = False  # to the compute dtype; to the device, if it is the outermost
         self.ignored: set[str] = set()

@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer
 from shardwise import _torch
 from shardwise.engine.comm.gradients import honour_zero_grad
 from shardwise.engine.module.low_bit_optimizers import finish_low_bit, prepare_low_bit
+from shardwise.engine.module.optimizer_offload import is_part, step_by_unit
 from shardwise.engine.module.state_dict import fit_loaded_state
 from shardwise.engine.params import MeshInfo, ShardedParam, sharded_param, successor
 from shardwise.engine.runtime.runtime import runtime
@@ -24,11 +25,13 @@ STEP_OBSERVERS: list[Callable[[Optimizer], None]] = []  # called after each opti
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = _sharded_params(optimizer)
     units = {param.unit for param in params}
-    if not units:
+    if not units or is_part(optimizer):
         return
     prepare_low_bit(optimizer, params)
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
+    if any(unit.settings.offload_optimizer for unit in units):
+        step_by_unit(optimizer)
     coordinators = {runtime.coordinators.of_mesh(mesh.device_mesh) for mesh in {unit.mesh for unit in units}}
     for coordinator in coordinators:
         coordinator.steps.communicated = False
@@ -65,6 +68,8 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @_torch.untraced
 def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if is_part(optimizer):
+        return
     stepped: list[ShardedParam] = []
     for group in optimizer.param_groups:
         by_mesh: dict[MeshInfo, list[ShardedParam]] = {}

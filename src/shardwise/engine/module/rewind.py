@@ -48,7 +48,8 @@ class Rewind:
 
     @_torch.never_compiled
     def __enter__(self) -> None:
-        scratch = {id(buffer): copy.clone() for buffer, (copy, _) in self._copies.items()}
+        with _torch.outside_user_modes():  # selective checkpointing expects the operations of the first run
+            scratch = {id(buffer): copy.clone() for buffer, (copy, _) in self._copies.items()}
         undo = [(holder, _put(holder, before)) for holder, before in self._before]
         for table in self._tables:
             undo.append((table, _put(table, {key: scratch.get(id(value), value) for key, value in table.items()})))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from shardwise import _torch
 from shardwise.engine.module.casts import watch_buffer
@@ -21,6 +21,7 @@ from shardwise.engine.module.frames import ForwardFrame, Frame
 from shardwise.engine.module.module_state import STATE_ATTRIBUTE, ModuleState, module_state
 from shardwise.engine.module.rewind import Rewind
 from shardwise.engine.params import sharded_param
+from shardwise.engine.runtime.activation_offload import begin_stage
 from shardwise.engine.runtime.runtime import CallKind, runtime
 from shardwise.errors import ShardingError
 
@@ -31,8 +32,7 @@ MakeWrapper = Callable[[str], Callable[..., Any]]  # given the method's name
 
 def wrap_methods(module: nn.Module, state: ModuleState, declared: Collection[str] = ()) -> None:
     """`declared` names more methods that compute with weights. Doing this again is harmless."""
-    always = state.is_boundary or state.exempt_dtype is not None
-    _wrap(module, state, "forward", _boundary_forward if always else _inner_forward)
+    _wrap(module, state, "forward", _boundary_forward if _needs_frame(state) or state.recompute else _inner_forward)
     for name in _public_methods(type(module)):  # type: ignore[arg-type]
         if name not in vars(module):
             _wrap(module, state, name, _method_given_tensors)
@@ -53,6 +53,26 @@ def unwrap_methods(module: nn.Module, names: Collection[str]) -> None:
     for name in state.wrapped.intersection(names) - state.own_methods.keys() if state else ():
         if getattr(vars(module).get(name), "shardwise_wrapper", None) is _method_given_tensors:
             del vars(module)[name]
+
+
+def recompute_modules(model: nn.Module, modules: Collection[nn.Module], policy: object = None) -> None:
+    """Have backward run these modules of a sharded model again. They need not be units, or have parameters."""
+    root = vars(model)[STATE_ATTRIBUTE]
+    for name, module in model.named_modules():
+        if module in modules:
+            state = module_state(module) or ModuleState(module, name, root.mesh, root.settings)
+            state.recompute, state.recompute_policy = True, policy
+            state.parameters.bind()
+            _wrap(module, state, "forward", _boundary_forward)
+
+
+def checkpoint_options(policy: Any) -> dict[str, Any]:
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    return {"use_reentrant": False} | ({} if policy is None else {"context_fn": contexts})
+
+
+def _needs_frame(state: ModuleState) -> bool:
+    return state.is_boundary or state.exempt_dtype is not None
 
 
 def _leave_weights_apart() -> None:
@@ -107,8 +127,8 @@ def _inner_forward(name: str) -> Callable[..., Any]:
 
 def _boundary_forward(name: str) -> Callable[..., Any]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._shardwise.recompute and torch.is_grad_enabled():
-            return _run_checkpointed(self, args, kwargs)
+        if self._shardwise.recompute:
+            return (_run_checkpointed if torch.is_grad_enabled() else _run_once)(self, args, kwargs)
         return _run_forward(self, args, kwargs)
 
     return forward
@@ -163,7 +183,13 @@ _eager = functools.partial(_torch.untraced, recursive=False)
 @_eager
 def _run_checkpointed(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rewind = Rewind(module, (*args, *kwargs.values()))
-    output = checkpoint(functools.partial(_run_again, module, rewind, kwargs), *args, use_reentrant=False)
+    state, run = vars(module)[STATE_ATTRIBUTE], functools.partial(_run_again, module, rewind, kwargs)
+    staged = state.settings.offload_activations and state.is_boundary and begin_stage()  # for the block's inputs
+    try:
+        output = checkpoint(run, *args, **checkpoint_options(state.recompute_policy))
+    finally:
+        if staged:
+            _torch.pop_saved_hooks()
     rewind.note_changes()
     return output
 
@@ -171,9 +197,16 @@ def _run_checkpointed(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
 @_eager
 def _run_again(module: nn.Module, rewind: Rewind, kwargs: dict[str, Any], *args: Any) -> Any:
     if not rewind.noted:
-        return _run_forward(module, args, kwargs)
+        return _run_once(module, args, kwargs)
     with rewind:
-        return _run_forward(module, args, kwargs)
+        return _run_once(module, args, kwargs)
+
+
+@_eager
+def _run_once(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(module._parameters) is dict and not _needs_frame(module._shardwise):
+        return _original(module, "forward", args, kwargs)
+    return _run_forward(module, args, kwargs)
 
 
 @_eager

@@ -56,9 +56,11 @@ class Settings:
     reshard_after_forward: bool = True
     reshard_after_backward: bool = True  # if False, weights stay for the next forward, unless their shards change
     precision: Precision = field(default_factory=Precision)
-    offload: bool = False
+    offload: bool = False  # of the shards and their gradients, and so of the optimizer's state
+    offload_optimizer: bool = False  # of that state alone
+    offload_activations: bool = False
     pin_memory: bool = True  # of what is offloaded
-    recompute: bool = False
+    recompute: bool = False  # every block; a finer choice is in each `ModuleState`
     divergent: bool = False
     forward_prefetch: int = 1
     backward_prefetch: Literal["pre", "post"] | None = "pre"

@@ -33,7 +33,20 @@ class Spans:
         with contextlib.ExitStack() as stack:
             if _torch.profiling():
                 label = f"shardwise: {kind} {unit.name if unit else ''}".strip()
-                stack.enter_context(torch.profiler.record_function(label))
+                stack.enter_context(_labelled(label))
             for observer in self.observers:
                 stack.enter_context(observer(kind, unit, nbytes))
             yield
+
+
+@contextlib.contextmanager
+def _labelled(label: str) -> Iterator[None]:
+    """A label is an operator. Selective checkpointing must not see it, since a recomputation has other labels."""
+    labels = contextlib.ExitStack()
+    with _torch.outside_user_modes():
+        labels.enter_context(torch.profiler.record_function(label))
+    try:
+        yield
+    finally:
+        with _torch.outside_user_modes():
+            labels.close()

@@ -76,6 +76,15 @@ def _unpack(saved: Any) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
+pack_in_place, unpack_in_place = _pack, _unpack  # for other hooks, and the tensors that they do not want
+
+
+def foreign_pack_hook() -> object:
+    """The hook that gets all saved tensors but weights now, if there is any."""
+    pack = (_torch.top_saved_hooks() or (_pack,))[0]
+    return pack._pack if isinstance(pack, _ChainedHooks) else None if pack is _pack else pack
+
+
 class _ChainedHooks:
     """Only the innermost hooks run, so ours pass everything but weights on to the user's."""
 
