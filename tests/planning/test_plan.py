@@ -95,6 +95,8 @@ CASES = {
     "full, two forwards": (wide, twice, {}),
     "full, convolutions": (convolutional, numbers(2, 16, 24, 24), {}),
     "full, shared memory": (wide, numbers(64, 500), {"transport": "auto"}),
+    "full, half recomputed": (llama, text(2, 96), {"recompute": 0.5}),
+    "full, stepping in backward": (wide, numbers(4, 500), {"step_in_backward": True}),
     "keep": (llama, text(1, 32), {"strategy": "keep"}),
     "keep, sgd": (wide, numbers(4, 500), {"strategy": "keep", "optimizer": torch.optim.SGD}),
     "keep, recompute": (llama, text(2, 64), {"strategy": "keep", "recompute": True}),
@@ -114,7 +116,7 @@ def others_mail(model):
     return (2 * transport.size - 1) * len(transport.peers) * sum(box.nbytes for box in transport._mailboxes)
 
 
-def measure(build, step, optimizer=torch.optim.AdamW, accumulate=False, **options):
+def measure(build, step, optimizer=torch.optim.AdamW, accumulate=False, step_in_backward=False, **options):
     """The first rank's peak in a steady step, and the whole bytes of its gathers and reduces."""
     moved = []
     gc.collect()  # an earlier model that went later would make the engine learn its prefetching anew
@@ -122,6 +124,8 @@ def measure(build, step, optimizer=torch.optim.AdamW, accumulate=False, **option
     at_rest = sum(tensor.nbytes for tensor in [*(param.to_local() for param in model.parameters()), *model.buffers()])
     with live_bytes() if torch.distributed.get_rank() == 0 else contextlib.nullcontext(LiveBytes()) as live:
         optimizer = optimizer(model.parameters())
+        if step_in_backward:
+            shardwise.optim.step_in_backward(optimizer)
         for phase in ("first", "steady"):
             with live.phase(phase):
                 for _ in range(1 + accumulate):
@@ -158,7 +162,7 @@ def test_the_peak_is_within_a_tenth_of_a_real_runs_and_the_units_and_traffic_are
     machines = {"ranks": 4, "ranks_per_host": 2} if hybrid else {"ranks": 3}
     with torch.device("meta"):
         model = build()
-    plan = shardwise.plan(model, step, device="cpu", **machines, **options)
+    plan = shardwise.plan(model, step, device="cpu", recompute=recompute, **machines, **options)
     option, (peak, moved, description) = plan.option(strategy, recompute=recompute), measured[case]
     print(f"{case}: planned {option.peak:,}, measured {peak:,}: {option.peak / peak - 1:+.1%}")
     assert option.peak == pytest.approx(peak, rel=0.1)

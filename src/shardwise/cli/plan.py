@@ -24,9 +24,18 @@ from shardwise.text import parse_bytes
 
 DEFAULT_SEQ = 2048
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _adamw_8bit(params: list[nn.Parameter]) -> Any:
+    from torchao.optim import AdamW8bit
+
+    return AdamW8bit(params, bf16_stochastic_round=True)
+
+
 OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adamw-fused": functools.partial(torch.optim.AdamW, fused=True),
+    "adamw-8bit": _adamw_8bit,
     "sgd": torch.optim.SGD,
 }
 
@@ -41,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=DTYPES, default="fp32", help="of the shards and the optimizer's state (default: fp32)")
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="(default: adamw)")
     add("--accumulate", action="store_true", help="a step has several forwards")
+    add("--step-in-backward", action="store_true", help="each unit is updated as its gradients arrive")
+    add("--lora", **count, nargs="?", const=16, help="train only adapters of this rank (default rank: 16)")
+    add("--quantize", choices=["4bit"], help="of the frozen linear layers, with --lora")
+    add("--recompute", type=float, default=0, metavar="SHARE", help="also list recomputing this share of the blocks")
+    add("--offload", nargs="+", default=[], choices=["parameters", "optimizer", "activations"], help="also list this")
 
     add = parser.add_argument_group("the machines").add_argument
     add("--ranks", **count, required=True, help="over all hosts")
@@ -52,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    _check(args)
     model = _build(args.model, DTYPES[args.weights])
     batch, what = _batch(model, args.batch, args.seq)
     compute = args.precision or args.weights
@@ -63,6 +78,11 @@ def run(args: argparse.Namespace) -> None:
         precision=shardwise.Precision(compute=DTYPES[compute]) if compute != args.weights else None,
         optimizer=OPTIMIZERS[args.optimizer],
         accumulate=args.accumulate,
+        step_in_backward=args.step_in_backward,
+        lora=args.lora,
+        quantize=args.quantize,
+        recompute=args.recompute,
+        offload=args.offload,
         ranks_per_host=args.ranks_per_host,
         host_memory=args.host_memory,
         device=args.device,
@@ -73,11 +93,24 @@ def run(args: argparse.Namespace) -> None:
         plan, what = plan_for(None), "no batch"
         cause = str(error).partition("\n")[0]
         print(f"shardwise: {cause}\nTo count activations, give shardwise.plan a batch from Python.", file=sys.stderr)
-    job = f"{what}, {args.weights} weights, {compute} arithmetic, {args.optimizer}, on {args.device.upper()}s"
+    extras = f", LoRA of rank {args.lora}" * bool(args.lora) + " on a 4-bit base" * bool(args.quantize)
+    job = f"{what}, {args.weights} weights, {compute} arithmetic, {args.optimizer}{extras}, on {args.device.upper()}s"
     if args.json:
         print(json.dumps({"model": args.model, "job": job, **plan.to_dict()}, indent=2))
     else:
         print(f"{args.model} ({type(model).__name__})\n{job}\n{plan}")
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.quantize and not args.lora:
+        raise UsageError("--quantize needs --lora: 4-bit weights cannot be trained.")
+    if args.accumulate and args.step_in_backward:
+        raise UsageError("With --step-in-backward every backward is a step, so leave out --accumulate.")
+    if not 0 <= args.recompute <= 1:
+        raise UsageError(f"--recompute {args.recompute} is no share. Give a number between 0 and 1.")
+    for library, needed in (("peft", args.lora), ("torchao", args.optimizer == "adamw-8bit")):
+        if needed and importlib.util.find_spec(library) is None:
+            raise UsageError(f"This plan needs {library}. Install it: pip install {library}.")
 
 
 def _memory(text: str) -> int:

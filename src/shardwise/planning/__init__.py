@@ -1,33 +1,30 @@
 """Predicting a job's memory and traffic, with no weights, no accelerator and no other ranks.
 
 A hollow copy of the model (`outline`, `hollow`) runs one step (`trace`). That step is then replayed for each option
-(`replay`), with the sizes that the engine's layout gives (`costs`).
+(`predictor`, `replay`), with the sizes that the engine's layout gives (`costs`). `search` looks for the cheapest fit.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import contextlib
+import importlib.util
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from shardwise import _torch
 from shardwise.engine import Precision
 from shardwise.errors import ShardingError
-from shardwise.planning import costs
-from shardwise.planning.costs import Group, MakeOptimizer
+from shardwise.planning.costs import MakeOptimizer
 from shardwise.planning.outline import Outline, OutlinedUnit
-from shardwise.planning.replay import Replay
-from shardwise.planning.result import Option, Plan, PlannedUnit
-from shardwise.planning.trace import Event, Step, Trace, Tracer, without_activations
-from shardwise.selection import Selector
+from shardwise.planning.predictor import Choice, Job, Predictor
+from shardwise.planning.result import ADVISED_RANK, Option, Plan, PlannedUnit, recompute_label
+from shardwise.planning.search import cheapest
+from shardwise.planning.variants import variant
+from shardwise.selection import Offload, Recompute, Selector, offloaded, recomputed, select
 from shardwise.text import parse_bytes
-from shardwise.transport.c10d import PointToPoint, Transport
-from shardwise.transport.shared_memory import SharedMemory
 
 __all__ = ["Option", "Plan", "PlannedUnit", "plan"]
 
@@ -42,6 +39,11 @@ def plan(
     precision: Precision | None = None,
     optimizer: MakeOptimizer = torch.optim.AdamW,
     accumulate: bool = False,
+    step_in_backward: bool = False,
+    lora: int | None = None,
+    quantize: Literal["4bit"] | None = None,
+    recompute: Recompute = False,
+    offload: Offload = False,
     ranks_per_host: int = 8,
     host_memory: int | str = "1TiB",
     device: Literal["gpu", "cpu"] = "gpu",
@@ -64,6 +66,11 @@ def plan(
         precision: As for `shard`.
         optimizer: A function from parameters to an optimizer, such as its class.
         accumulate: Whether gradients are accumulated, and so are there throughout the forward.
+        step_in_backward: Whether the job uses `shardwise.optim.step_in_backward`.
+        lora: Plan for PEFT's adapters of this rank, on all linear layers but the head.
+        quantize: With "4bit", plan for those layers in bitsandbytes' NF4 with double quantisation, and frozen.
+        recompute: As for `shard`. The plan lists this beside False and True.
+        offload: As for `shard`. The plan lists this beside False and True.
         ranks_per_host: What strategy "hybrid" shards over.
         host_memory: Of one host, which its ranks offload to.
         device: Where the job will run, not where it is planned.
@@ -72,115 +79,64 @@ def plan(
     _check(model, precision, optimizer, device, transport, ranks=ranks, ranks_per_host=ranks_per_host)
     limit = None if memory is None else _bytes("memory", memory)
     host_limit = _bytes("host_memory", host_memory) // min(ranks, ranks_per_host)
-    outline = Outline(model, units, precision or Precision())
-    if not any(weight.trainable for unit in outline.units for weight in unit.weights):
-        raise ValueError("Every parameter is frozen, so there is no training step to plan.")
-    on_gpu, notes = device == "gpu", list[str]()
-    traces = _traces(outline, batch, on_gpu, notes)
+    if quantize not in (None, "4bit"):
+        raise ValueError(f"quantize={quantize!r} is not known. Give '4bit', or None.")
+    if lora is not None and (type(lora) is not int or lora < 1):
+        raise ValueError(f"lora={lora!r}: give the adapters' rank, such as 16.")
+    if accumulate and step_in_backward:
+        raise ValueError("With step_in_backward every backward is a step, so nothing accumulates. Pass one of them.")
     given = {"units": "..." if units is not None else None, "precision": _source_of(precision)}
     given["transport"] = '"c10d"' if transport == "c10d" else None
-
-    # Fastest first.
-    splits = {"replicate": 1, "hybrid": min(ranks, ranks_per_host), "keep": ranks, "full": ranks}
+    splits, notes = {"replicate": 1, "hybrid": min(ranks, ranks_per_host), "keep": ranks, "full": ranks}, []
     if ranks % splits["hybrid"]:
         del splits["hybrid"]
         notes.append(f'Strategy "hybrid" is left out: {ranks} ranks do not fill hosts of {ranks_per_host}.')
+    sharing, on_gpu = ranks_per_host * (transport == "auto"), device == "gpu"
+    job = Job(batch, ranks, splits, sharing, on_gpu, accumulate, step_in_backward, optimizer, limit, host_limit, given)
+    if isinstance(recompute, Iterator):
+        recompute = list(recompute)
+    recomputed(model, recompute, [])  # which refuses a mistake
+    choosing = (None if units is None else select(model, units), precision or Precision())
 
-    @functools.cache
-    def optimizer_cost(shards: int, on_gpu: bool) -> tuple[int, int]:
-        return costs.optimizer_cost(outline.units, Group(shards, 1, Transport), optimizer, on_gpu)
+    def predictor_for(job: Job, lora: int | None, four_bit: bool) -> Predictor:
+        varied, chosen = variant(model, choosing, lora, four_bit)
+        outline = Outline(varied, *chosen, original=model)
+        if not any(weight.trainable for unit in outline.units for weight in unit.weights):
+            raise ValueError("Every parameter is frozen, so there is no training step to plan.")
+        return Predictor(outline, job, recompute)
 
-    options = []
-    for (strategy, shards), offload, recompute in itertools.product(splits.items(), (False, True), traces):
-        in_one_host = transport == "auto" and 1 < shards <= ranks_per_host
-        kind = Transport if on_gpu else SharedMemory if in_one_host else PointToPoint
-        group = Group(shards, ranks // shards, kind, offload and on_gpu)
-        state = optimizer_cost(shards, on_gpu and not offload)
-        sizes = _sizes(outline, traces[recompute], group, state, strategy in ("keep", "replicate"), accumulate)
-        chosen = {"strategy": f'"{strategy}"' * (strategy != "full"), "recompute": recompute, "offload": offload}
-        arguments = [f"{name}={value}" for name, value in (chosen | given).items() if value]
-        fits = None if limit is None else sizes["peak"] <= limit and sizes["host"] <= host_limit
-        call = f"shardwise.shard({', '.join(['model', *arguments])})"
-        options.append(Option(strategy, recompute, offload, **sizes, fits=fits, call=call))
-    return Plan(ranks, limit, tuple(map(_describe, outline.units)), tuple(options), tuple(notes))
+    def other_ways_to_train() -> Iterator[Predictor]:
+        if predictor.optimizer(1, False).is_adam and importlib.util.find_spec("torchao"):
+            from torchao.optim import AdamW8bit
 
+            yield predictor.with_optimizer(AdamW8bit, "8-bit")
+        if importlib.util.find_spec("peft") and all(param.requires_grad for param in model.parameters()):
+            for changes in [("lora",)] * (not lora) + [("lora",) * (not lora) + ("4-bit",)] * (not quantize):
+                with contextlib.suppress(ValueError, ShardingError):  # the model does not lend itself to it
+                    four_bit = bool(quantize) or "4-bit" in changes
+                    yield predictor_for(job._replace(changes=changes), lora or ADVISED_RANK, four_bit)
 
-def _sizes(
-    outline: Outline, trace: Trace, group: Group, optimizer: tuple[int, int], keep: bool, accumulate: bool
-) -> dict[str, int]:
-    gathers = {unit: costs.gather_cost(unit, group, keep) for unit in outline.units}
-    reduces = {unit: costs.reduce_cost(unit, group) for event, unit in trace if event is Event.REDUCE}
-    replay = functools.partial(Replay, gathers, reduces, keep=keep, offload=group.offload, accumulate=accumulate)
-    # As in the engine, a first step shows the order in which later ones prefetch.
-    first = replay().run([pair for pair in trace if pair[0] not in (Event.ALLOCATE, Event.FREE)])
-    steady = replay(order=first.order).run(trace)
-    shards = sum(costs.shard_bytes(unit, group) for unit in outline.units)
-    gradients = sum(cost.gradient for cost in reduces.values())
-    (state, scratch), host = optimizer, 0
-    if group.offload:
-        host = shards + gradients + state + scratch + costs.pinned_slack(outline.units, group)
-        shards = gradients = state = scratch = 0
-    shards += outline.buffer_bytes
-    posted = [reduces[unit].mailbox for unit in first.reduced] * 2  # two mailboxes take turns, and only grow
-    mailboxes = max(posted[::2], default=0) + max(posted[1::2], default=0)
-    return {
-        "shards": shards,
-        "gradients": gradients,
-        "optimizer": state,
-        "scratch": scratch,
-        "gathered": steady.gathered + mailboxes,
-        "activations": steady.activations,
-        "peak": shards + state + mailboxes + max(steady.peak, gradients + scratch),
-        "host": host,
-        "sent": sum(gathers[unit].sent for unit, _ in first.order) + sum(reduces[unit].sent for unit in first.reduced),
-    }
+    predictor = predictor_for(job, lora, bool(quantize))
+    recomputes = [one for one in {False: 0, True: 0, recompute_label(recompute): 0} if predictor.can_recompute(one)]
+    offloads = dict.fromkeys([offloaded(False), offloaded(True), offloaded(offload)])
+    grid = itertools.product(splits, offloads, recomputes)
+    options = [predictor.option(Choice(name, again, on_host, step_in_backward)) for name, on_host, again in grid]
+    options += _advice(predictor, other_ways_to_train()) if limit else []
+    if predictor.tracer.guessed:
+        predictor.notes.append("The model's path depends on values. They were made up, so experts get equal shares.")
+    described = tuple(map(_describe, predictor.outline.units))
+    return Plan(ranks, limit, described, tuple(dict.fromkeys(options)), (*predictor.notes, *notes))
 
 
-def _traces(outline: Outline, batch: Any, on_gpu: bool, notes: list[str]) -> dict[bool, Trace]:
-    """Without recomputation, and with it if the model allows."""
-    if batch is None:
-        notes.append("Activations are not counted, since there is no batch.")
-        return dict.fromkeys((False, True), without_activations(outline.units))
-    tracer, step = Tracer(outline, on_gpu), _step_of(batch)
-    try:
-        traces = {False: tracer.trace(step, recompute=False)}
-    except Exception as error:
-        raise ShardingError(
-            f"The model could not take a step on this batch, with shapes alone: {type(error).__name__}: {error}\n"
-            "Check that it trains on the batch, or plan without one, which leaves activations out."
-        ) from error
-    try:
-        traces[True] = tracer.trace(step, recompute=True)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        notes.append(f"Recomputation is left out, since a block does not run the same way twice: {cause}")
-    if tracer.guessed:
-        notes.append("The model's path depends on values. They were made up, so experts get equal shares.")
-    return traces
+def _advice(predictor: Predictor, others: Iterator[Predictor]) -> list[Option]:
+    """The cheapest option that fits. If that offloads or there is none, also one that trains in another way."""
 
+    def roomy(option: Option) -> bool:
+        return bool(option.fits) and not option.is_tight(predictor.job.limit)
 
-def _step_of(batch: Any) -> Step:
-    if callable(batch):
-        return batch  # type: ignore[no-any-return]
-    kwargs = dict(batch) if isinstance(batch, Mapping) else {}
-    args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else (batch,)
-
-    def step(model: nn.Module) -> Any:
-        # Copies, so that they count, and since a model may write to its input.
-        copy = lambda tensor: tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
-        own_args, own_kwargs = _torch.tree_map_only(Tensor, copy, (args, kwargs))
-        return _loss_of(model(*own_args, **own_kwargs))
-
-    return step
-
-
-def _loss_of(output: Any) -> Any:
-    """The model's own loss, or else one made of its outputs."""
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is None and dataclasses.is_dataclass(output):
-        output = vars(output)
-    leaves = _torch.tree_leaves(output if loss is None else loss)
-    return sum(leaf.mean().real for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad)
+    best = cheapest(predictor, roomy) or cheapest(predictor, lambda option: bool(option.fits))
+    found = (cheapest(other, roomy, offload=not best) for other in others) if not best or best.offload else iter(())
+    return list(filter(None, [best, next(filter(None, found), None)]))
 
 
 def _describe(unit: OutlinedUnit) -> PlannedUnit:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,6 +38,15 @@ class GatherCost(NamedTuple):
     whole: int
     in_flight: int  # more, until it has arrived
     sent: int
+
+
+class OptimizerCost(NamedTuple):
+    state: dict[OutlinedUnit, int]
+    scratch: int  # the most that a step holds beside the state
+    unit_scratch: dict[OutlinedUnit, int]  # and a step of one unit alone
+    can_fuse: bool  # it has a fused form, and is not that already
+    elementwise: bool
+    is_adam: bool
 
 
 class ReduceCost(NamedTuple):
@@ -117,31 +125,50 @@ class _Meter(DryRun):
         self.peak = max(self.peak, self.live)
         return Memory(nbytes, self._release)
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):  # quantised state, which unpacks itself
+            return NotImplemented
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def _release(self, nbytes: int) -> None:
         self.live -= nbytes
 
 
 def optimizer_cost(
     units: Sequence[OutlinedUnit], group: Group, make: MakeOptimizer, accelerator: bool
-) -> tuple[int, int]:
-    """The bytes of state, and the most that a step holds beside them. It steps one hollow shard of each shape."""
-    shards = ((group.layout(weight), weight.dtype) for unit in units for weight in unit.weights if weight.trainable)
-    counts = Counter(Geometry(rows.local_shape, rows.strides, 0, dtype) for rows, dtype in shards)
-    params: dict[Any, int] = {Hollow.of(layout, Memory()).requires_grad_(): count for layout, count in counts.items()}
-    for param in params:
-        param.grad = Hollow.of(Geometry.of(param), Memory())
-    with torch.random.fork_rng(devices=[]), _Meter() as meter:
-        optimizer = make(list(params))
+) -> OptimizerCost:
+    """It steps one hollow shard of each shape."""
+
+    def shard(weight: Weight) -> Geometry:
+        return Geometry(group.layout(weight).local_shape, group.layout(weight).strides, 0, weight.dtype)
+
+    shards = {unit: [shard(weight) for weight in unit.weights if weight.trainable] for unit in units}
+    params: dict[Geometry, Any] = {one: Hollow.of(one, Memory()) for its in shards.values() for one in its}
+    for layout, param in params.items():
+        param.requires_grad_().grad = Hollow.of(layout, Memory())
+    with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"), _Meter() as meter:
+        optimizer = make(list(params.values()))
         for options in optimizer.param_groups:
             if accelerator and options.get("foreach", False) is None and not options.get("fused"):
                 options["foreach"] = True  # torch's default there
         optimizer.step()
-    state = sum(count * _bytes_in(optimizer.state.get(param)) for param, count in params.items())
-    scratch = meter.peak - meter.live
-    if any(options.get("foreach") for options in optimizer.param_groups):  # it works on all the shards at once
-        scratch = scratch * sum(count * param.nbytes for param, count in params.items()) // max(_bytes_in([*params]), 1)
-    return state, scratch
+    # A foreach optimizer works on all its shards at once, and any other on one at a time.
+    at_once: Any = sum if any(options.get("foreach") for options in optimizer.param_groups) else max
+    each = (meter.peak - meter.live) / at_once([1, *(param.nbytes for param in params.values())])
+    scratch = {unit: int(each * at_once([0, *(params[one].nbytes for one in its)])) for unit, its in shards.items()}
+    state = {layout: _bytes_in(optimizer.state.get(param)) for layout, param in params.items()}
+    optim = torch.optim
+    return OptimizerCost(
+        {unit: sum(map(state.__getitem__, its)) for unit, its in shards.items()},
+        at_once(scratch.values()),
+        scratch,
+        can_fuse=optimizer.defaults.get("fused", True) is None and not optimizer.defaults.get("foreach"),
+        elementwise=isinstance(optimizer, optim.SGD | optim.Adam | optim.RMSprop | optim.Adagrad)
+        or type(optimizer).__module__.startswith("torchao."),
+        is_adam=isinstance(optimizer, optim.Adam),
+    )
 
 
 def _bytes_in(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Tensor))
+    tensors = [leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return sum(_bytes_in([getattr(one, name) for name in _torch.inner_tensors(one)]) or one.nbytes for one in tensors)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardwise.engine import Entry, Precision, Survey, lowered
 from shardwise.errors import ShardingError
 from shardwise.planning.hollow import REAL_UP_TO, Geometry, Hollow, Memory
-from shardwise.selection import Selector, select
+from shardwise.selection import Recompute, Recomputed, Selector, recomputed, select
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class OutlinedUnit:
 
 
 class Outline:
-    """The user's model is only read."""
+    """`model` is the user's `original`, or a variant of it. Both are only read."""
 
-    def __init__(self, model: nn.Module, units: Selector | None, precision: Precision) -> None:
-        if any(isinstance(param, DTensor) for param in model.parameters()):
+    def __init__(self, model: nn.Module, units: Selector | None, precision: Precision, original: nn.Module) -> None:
+        if any(isinstance(param, DTensor) for param in original.parameters()):
             raise ShardingError(
                 "shardwise.plan takes the model as it is before sharding. Build one on the meta device."
             )
@@ -50,7 +50,7 @@ class Outline:
         survey.check()
         if not survey.units:
             raise ValueError(f"This {type(model).__name__} has no parameters, so there is nothing to shard.")
-        self.precision = precision
+        self.precision, self._original = precision, original
         self.buffer_bytes = sum(b.numel() * lowered(b.dtype, precision.buffers).itemsize for b in model.buffers())
         copies: dict[int, Any] = {id(tensor): _without_memory(tensor) for tensor in _tensors_of(model)}
         try:
@@ -76,10 +76,14 @@ class Outline:
                 self.boundaries[copies[id(module)]].append(unit)
         self.exempt = [copies[id(module)] for module, outermost in survey.exempt.items() if outermost]
 
-    def is_block(self, module: nn.Module) -> bool:
-        """Whether `recompute=True` applies to it."""
-        inner = [child for child in module.modules() if child is not module and any(True for _ in child.parameters())]
-        return module is not self.model and bool(inner) and not any(child in self.boundaries for child in inner)
+    def recomputed(self, recompute: Recompute | None) -> Recomputed:
+        """The copy's modules, for an argument that speaks of the original's."""
+        names = {name for name, module in self.model.named_modules() if module in self.boundaries}
+        units = [module for name, module in self._original.named_modules() if name in names]
+        modules, policy = recomputed(self._original, recompute, units)
+        chosen = set(modules)
+        found = (name for name, module in self._original.named_modules() if module in chosen)
+        return Recomputed(list(map(self.model.get_submodule, found)), policy)
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:

@@ -24,8 +24,10 @@ class Replay:
         keep: bool,
         offload: bool,
         accumulate: bool,
+        updates: Mapping[OutlinedUnit, int] | None = None,
         order: Sequence[tuple[OutlinedUnit, bool]] = (),
     ) -> None:
+        self._updates = updates  # if units are stepped in backward, what each step holds beside its gradients
         self._gathers, self._reduces, self._keep, self._expected = gathers, reduces, keep, order
         self.order: Order = []
         self.reduced: list[OutlinedUnit] = []
@@ -65,6 +67,9 @@ class Replay:
                 self._residency.begin_pass(backward=False)
             else:
                 self._backward = True
+        last, self._in_flight = self._in_flight, None
+        self._recount()
+        self._step(last)
         return self
 
     def _change(self, block: Block, nbytes: int) -> None:
@@ -100,12 +105,19 @@ class Replay:
     def _reduce(self, unit: OutlinedUnit) -> None:
         self._residency.after_gradients(unit)
         landed, self._in_flight = self._in_flight, unit
-        if landed is not None and landed not in self._has_gradient:
+        if landed is not None and landed not in self._has_gradient and self._updates is None:
             self._has_gradient.add(landed)
             self._gradients += self._reduces[landed].gradient
         self.reduced.append(unit)
         self._prefetch()
         self._look(self._reduces[unit].passing)
+        self._step(landed, self._reduces[unit].passing)
+
+    def _step(self, unit: OutlinedUnit | None, passing: int = 0) -> None:
+        """A unit's gradients have arrived as the next reduce is launched, and are stepped after that."""
+        if unit is not None and self._updates is not None:
+            held = self._engine + self._whole_gradients + self._activations + self._reduces[unit].gradient
+            self.peak = max(self.peak, held + max(passing, self._updates[unit]))
 
     def _recount(self) -> None:
         total = self._kept

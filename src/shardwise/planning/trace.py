@@ -17,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from shardwise import _torch
-from shardwise.engine import Cast, Layout
+from shardwise.engine import Cast, Layout, checkpoint_options
 from shardwise.planning.hollow import DryRun, Geometry, Hollow, Memory
+from shardwise.planning.offloading import HollowOffload
 from shardwise.planning.outline import Outline, OutlinedUnit, Weight
+from shardwise.selection import Recomputed
 
 Step = Callable[[nn.Module], Tensor]  # runs a forward, and returns the loss
 
@@ -60,7 +62,8 @@ class Tracer(DryRun):
         self._outline = outline
         self._accelerator = accelerator
         self._events: Trace = []
-        self._recompute = False
+        self._recomputed = Recomputed([])
+        self._offload = HollowOffload(self.allocate, _activation_bytes)
         self._running: set[OutlinedUnit] = set()
         self._buckets: dict[
             OutlinedUnit, list[list[Tensor]]
@@ -82,14 +85,21 @@ class Tracer(DryRun):
             if accelerator and isinstance(module, nn.MultiheadAttention):
                 module.dropout = 0.0  # see _AcceleratorKernels, which does not reach into it
 
-    def trace(self, step: Step, recompute: bool) -> Trace:
-        self._events, self._recompute = [], recompute
+    def trace(self, step: Step, recomputed: Recomputed, offload: bool) -> tuple[Trace, int]:
+        """With `offload`, of activations, it also tells the bytes that those take on the host."""
+        self._events, self._recomputed = [], recomputed
+        self._offload = HollowOffload(self.allocate, _activation_bytes)
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._offload.pack, self._offload.unpack)
+        for module in set(recomputed.modules) - self._casts.keys():
+            self._casts[module] = (None, None)
+            self._intercept(module)
         kernels = _AcceleratorKernels() if self._accelerator else contextlib.nullcontext()
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad(), self, kernels:
             torch.default_generator.manual_seed(0)
             for unit in self._outline.units:  # for reads from outside a unit's own modules
                 _put(unit, self._whole(unit, counted=False))
-            loss = step(self._outline.model)
+            with hooks if offload else contextlib.nullcontext():
+                loss = step(self._outline.model)
             if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
                 raise ValueError("The step gave no loss: a single number that depends on a trainable parameter")
             self._buckets.clear()
@@ -98,7 +108,7 @@ class Tracer(DryRun):
             torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
         self._buckets.clear()
         events, self._events = self._events, []
-        return events
+        return events, self._offload.host
 
     def allocate(self, nbytes: int, func: Any = None, inputs: Sequence[Tensor] = ()) -> Memory:
         block, events = Block(nbytes), self._events
@@ -133,7 +143,6 @@ class Tracer(DryRun):
 
     def _intercept(self, module: nn.Module) -> None:
         original, units = module.forward, self._outline.boundaries.get(module, [])
-        is_block = module in self._outline.boundaries and self._outline.is_block(module)
         inward, outward = self._casts[module]
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -152,8 +161,11 @@ class Tracer(DryRun):
             if module is self._outline.model:
                 self._buckets.clear()
                 self._events.append((Event.FORWARD, None))
-            if self._recompute and is_block and torch.is_grad_enabled():
-                return checkpoint(functools.partial(run, **kwargs), *args, use_reentrant=False)
+            if module in self._outline.boundaries and not _torch.in_backward():
+                self._offload.close()
+            if module in self._recomputed.modules and torch.is_grad_enabled():
+                options = checkpoint_options(self._recomputed.policy)
+                return checkpoint(functools.partial(run, **kwargs), *args, **options)
             return run(*args, **kwargs)
 
         vars(module)["forward"] = forward
@@ -198,6 +210,11 @@ def _put(unit: OutlinedUnit, tensors: Sequence[Tensor]) -> None:
 
 def _block_of(tensor: Tensor) -> Block | None:
     return tensor.memory.label if isinstance(tensor, Hollow) else None
+
+
+def _activation_bytes(tensor: Tensor) -> int:
+    block = _block_of(tensor)
+    return block.nbytes if block and block.kind is Kind.ACTIVATION else 0
 
 
 class _Gathered(torch.autograd.Function):

@@ -1,0 +1,35 @@
+"""Looking for the cheapest way to fit. The order is fixed, and `Option.cost` states it."""
+
+import itertools
+from collections.abc import Callable
+
+from shardwise.planning.predictor import Choice, Predictor
+from shardwise.planning.result import Option
+
+_OFFLOADS = [frozenset(names.split()) for names in ("", "activations", "optimizer", "optimizer activations")]
+_OFFLOADS += [frozenset(names.split()) for names in ("parameters", "parameters activations")]
+_SHARES = (0.75, 0.5, 0.25)
+
+
+def cheapest(predictor: Predictor, good: Callable[[Option], bool], offload: bool = True) -> Option | None:
+    """Each dear measure is tried together with all the cheap ones. Then as many of those as possible are taken back."""
+
+    def works(choice: Choice) -> bool:
+        return good(predictor.option(choice))
+
+    job = predictor.job
+    offloads = _OFFLOADS if offload and job.on_gpu else _OFFLOADS[:1]
+    steps = [True] if job.step_in_backward else [False, True] if predictor.may_step_in_backward else [False]
+    recompute, fused = predictor.can_recompute(True), predictor.optimizer(1, False).can_fuse
+    thriftiest = (Choice("full", recompute, *dear, fused) for dear in itertools.product(offloads, steps))
+    if (choice := next(filter(works, thriftiest), None)) is None:
+        return None
+    if works(choice._replace(recompute=False)):
+        choice = choice._replace(recompute=False)
+    else:
+        choice = [choice, *itertools.takewhile(works, (choice._replace(recompute=share) for share in _SHARES))][-1]
+    if works(choice._replace(fused=False)):
+        choice = choice._replace(fused=False)
+    fastest = predictor.option(next(filter(works, (choice._replace(strategy=name) for name in job.splits))))
+    default = predictor.option(choice)
+    return default if fastest.gains_nothing_over(default) else fastest

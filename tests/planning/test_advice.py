@@ -1,0 +1,106 @@
+"""The finer controls, LoRA and low-bit options in a plan, and the search among them."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torchao.optim import AdamW8bit
+
+import shardwise
+from shardwise.cli import main
+
+MIB = 2**20
+
+
+def stack(depth=16):
+    """Each block has 4 MiB of weights."""
+    with torch.device("meta"):
+        return nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024, bias=False), nn.GELU()) for _ in range(depth)))
+
+
+def plan(rows=1, depth=16, **options):
+    return shardwise.plan(stack(depth), torch.empty(rows, 1024, device="meta"), ranks=2, **options)
+
+
+def test_a_share_modules_and_a_policy_recompute_in_part():
+    half = plan(2048, recompute=0.5)  # each block saves two tensors of 8 MiB, or its input alone
+    none, some, every = (half.option(recompute=one).activations for one in (False, 0.5, True))
+    assert none - some == pytest.approx(8 * 8 * MIB, rel=0.15) and every < some
+    assert half.option(recompute=0.5).call == "shardwise.shard(model, recompute=0.5)"
+    products = [torch.ops.aten.mm.default]
+    assert plan(2048, recompute=products).option(recompute=products).activations > 1.5 * every
+    assert plan(2048, recompute=nn.GELU).option(recompute=nn.GELU).activations == pytest.approx(none, rel=0.05)
+
+
+def test_each_offload_moves_its_own_part():
+    both = ["optimizer", "activations"]
+    planned = plan(2048, offload=both)
+    default, option = planned.option(), planned.option(offload=both)
+    assert (option.shards, option.gradients, option.optimizer) == (default.shards, default.gradients, 0)
+    assert option.scratch == pytest.approx(3 * 4 * MIB + 2 * MIB, rel=0.01)  # three units' state, and one's update
+    assert option.activations <= 8 * 8 * MIB < default.activations / 4
+    assert option.host == pytest.approx(default.optimizer + 15 * 16 * MIB, rel=0.01)  # all blocks but the last
+    assert 'offload=("activations", "optimizer")' in option.call
+
+
+def test_low_bit_state_and_weights_take_their_bytes():
+    count = 16 * 2**20 / 2
+    assert plan(optimizer=AdamW8bit).option().optimizer == pytest.approx(2.03 * count, rel=0.01)
+    adapted, packed = plan(lora=8).option(), plan(lora=8, quantize="4bit").option()
+    assert adapted.gradients == packed.gradients == 16 * 2 * 8 * 1024 * 4 / 2
+    assert packed.shards - packed.gradients == pytest.approx(0.516 * count, rel=0.01)
+
+
+def test_the_advice_takes_the_cheapest_measures_first():
+    def advice(mebibytes, rows=1, **options):
+        best = plan(rows, 48, memory=mebibytes * MIB, **options).best
+        return best.changes, best.recompute, best.step_in_backward, best.offload
+
+    # A rank has 96 MiB of shards.
+    assert advice(480) == (("fused",), False, False, False)
+    assert advice(400) == ((), False, True, False)
+    assert advice(400, accumulate=True) == ((), False, False, "optimizer")
+    assert advice(80) == ((), False, False, True)
+    assert advice(1100, rows=2048)[1:] == (0.25, False, False)  # a quarter takes 96 MiB off 1,056, of 990 allowed
+
+
+def test_what_changes_the_training_is_only_an_alternative():
+    for mebibytes, changes in [(220, ("8-bit",)), (140, ("lora",)), (60, ("lora", "4-bit"))]:
+        planned = plan(depth=48, memory=mebibytes * MIB, host_memory="1MiB")
+        assert planned.best is None and planned.alternative.fits
+        assert tuple(change for change in planned.alternative.changes if change != "fused") == changes
+    assert "changes what training computes" in str(planned) and json.dumps(planned.to_dict())
+
+
+def test_a_mixture_of_experts_gets_a_fused_optimizer_instead_of_offload(tmp_path, capsys):
+    """An eighth of the blocks of a 30B model, which fill one GPU as all of them fill eight."""
+    sizes = {"num_hidden_layers": 6, "vocab_size": 19000, "num_attention_heads": 32, "head_dim": 128}
+    transformers.Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
+    flags = ["--ranks", "1", "--memory", "80GB", "--precision", "bf16", "--seq", "512", "--json"]
+    assert main(["plan", "--model", str(tmp_path), *flags]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["parameters"] == pytest.approx(30.5e9 / 8, rel=0.01)
+    best = planned["best"]
+    assert (best["changes"], best["offload"], best["step_in_backward"]) == (["fused"], False, False)
+
+
+def test_the_command_plans_qlora_and_refuses_what_cannot_train(tmp_path, capsys):
+    transformers.LlamaConfig(hidden_size=64, num_hidden_layers=2, num_attention_heads=2).save_pretrained(tmp_path)
+    command = lambda flags: main(["plan", "--model", str(tmp_path), "--ranks", "2", *flags.split()])
+    assert (
+        command("--lora --quantize 4bit --optimizer adamw-8bit --step-in-backward --offload activations --seq 8") == 0
+    )
+    output = capsys.readouterr().out
+    assert "LoRA of rank 16 on a 4-bit base" in output and "offload activations, step in backward" in output
+    for flags in ("--quantize 4bit", "--recompute 2", "--accumulate --step-in-backward"):
+        assert command(flags) == 2 and flags.split()[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora": 0}, {"quantize": "3bit"}, {"offload": "disk"}, {"accumulate": True, "step_in_backward": True}]
+)
+def test_a_mistake_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        plan(**options)
