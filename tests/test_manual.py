@@ -20,7 +20,7 @@ def run_page(rank, world, page):
     return shardwise.describe(names["model"])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sharding.md", "docs/divergent.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/sharding.md", "docs/divergent.md", "docs/memory.md"])
 def test_the_code_runs_on_two_ranks(page):
     assert all("over 2 of 2 ranks" in table for table in run(run_page, page))
 
