@@ -25,7 +25,7 @@ from device_programs import low_bit_optimizers_resume
 from harness import run
 from parity import assert_same, average_gradients, weights
 from shardwise.cli import main
-from shardwise.engine import held
+from shardwise.engine import held, local
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2"
 KINDS = {optim.AdamW8bit: 0.04, optim.AdamW4bit: 0.25, optim.AdamWFp8: 0.07}  # rounding, as a share of the largest
@@ -155,6 +155,31 @@ def replicas_round_alike_whatever_their_seeds(device, folder):
     mine = torch.cat([param.to_local().detach().flatten().float() for param in model.parameters()])
     dist.broadcast(first := mine.clone(), 0)
     assert torch.equal(mine, first)
+
+
+@case
+def copies_among_unequal_shards_round_alike_also_with_a_closure(device, folder):
+    for strategy in ("full", "replicate"):
+        model = build(torch.bfloat16)
+        model[4].scales = nn.ParameterList(nn.Parameter(torch.ones((), dtype=torch.bfloat16)) for _ in range(16))
+        model = shardwise.shard(model, strategy=strategy, ignore=[model[2]])
+        copies = [*model[2].parameters(), *model[4].scales]
+        optimizer = optim.AdamW8bit(model.parameters(), bf16_stochastic_round=True)
+        params, twin = optimizer.param_groups[0]["params"], torch.Generator().manual_seed(dist.get_rank())
+
+        def closure(model=model, twin=twin):
+            assert torch.rand(()) == torch.rand((), generator=twin)  # dropout keeps this rank's own numbers
+            for param in model.parameters():
+                param.grad = torch.ones_like(param)
+
+        for _ in range(3):
+            twin.set_state(torch.manual_seed(dist.get_rank()).get_state())
+            optimizer.step(closure)
+            optimizer.zero_grad()
+        assert optimizer.param_groups[0]["params"] is params
+        mine = torch.cat([local(param.detach()).flatten().float() for param in copies])
+        dist.all_gather(both := [mine.clone(), mine.clone()], mine)
+        assert torch.equal(*both) and len(mine[-16:].unique()) > 1
 
 
 @case

@@ -1,8 +1,8 @@
 """What the optimizers of bitsandbytes and torchao need before they step on shards. Neither library is imported."""
 
-import contextlib
 import types
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,17 +11,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwise.engine.layout.placements import local, placed_like
-from shardwise.engine.params import ShardedParam
+from shardwise.engine.params import sharded_param
 from shardwise.errors import ShardingError
-
-_SEEDED = "_shardwise_seeded"  # an attribute of the optimizer during a step, which puts the generators back
 
 
 def is_bitsandbytes(optimizer: Optimizer) -> bool:
     return _comes_from(optimizer, "bitsandbytes")
 
 
-def prepare_low_bit(optimizer: Optimizer, params: list[ShardedParam]) -> None:
+def prepare_low_bit(optimizer: Optimizer) -> None:
     if is_bitsandbytes(optimizer):
         name = type(optimizer).__name__
         raise ShardingError(
@@ -31,22 +29,49 @@ def prepare_low_bit(optimizer: Optimizer, params: list[ShardedParam]) -> None:
     if _comes_from(optimizer, "torchao"):
         vars(optimizer)["_new_buffer"] = types.MethodType(_new_moment, optimizer)
     if getattr(optimizer, "bf16_stochastic_round", False):
-        replicated = (p for p in params if p.unit.mesh.replicas.size > 1 and p.tensor.grad is not None)
-        if first := next(replicated, None):
-            _round_alike(optimizer, first)
+        finish_low_bit(optimizer)  # a step that failed has not
+        for number, group in enumerate(optimizer.param_groups):
+            group["params"] = _RoundedAlike(group["params"], number, optimizer.state)
 
 
 def finish_low_bit(optimizer: Optimizer) -> None:
-    if seeded := vars(optimizer).pop(_SEEDED, None):
-        seeded.close()
+    for group in optimizer.param_groups:
+        if isinstance(group["params"], _RoundedAlike):
+            group["params"] = group["params"].original
 
 
-def _round_alike(optimizer: Optimizer, first: ShardedParam) -> None:
-    """Replicas that drew their own random numbers would drift apart. So they share a seed for this step."""
-    device, count = first.unit.mesh.device, float(optimizer.state.get(first.tensor, {}).get("step", 0))
-    seeded = vars(optimizer)[_SEEDED] = contextlib.ExitStack()
-    seeded.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
-    torch.manual_seed(zlib.crc32(f"{first.name} {first.layout.rank} {count}".encode()))
+class _RoundedAlike(list[Tensor]):
+    """A group's parameters during a step. While the optimizer's loop is at one that has copies, those share a seed.
+
+    Copies that drew their own random numbers would drift apart. One seed for the whole step would not do: shards of
+    unequal size draw unequal amounts, and a closure's dropout would use it too.
+    """
+
+    def __init__(self, params: list[Tensor], number: int, state: Mapping[Tensor, Any]) -> None:
+        super().__init__(params)
+        self.original, self._number, self._state = params, number, state
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for index, tensor in enumerate(self.original):
+            if tensor.grad is None or (shard := _copied_shard(tensor)) is None:
+                yield tensor
+                continue
+            name = param.name if (param := sharded_param(tensor)) else (self._number, index)
+            count, device = float(self._state.get(tensor, {}).get("step", 0)), tensor.device
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                source = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
+                source.manual_seed(zlib.crc32(f"{name} {shard} {count}".encode()))
+                yield tensor
+
+
+def _copied_shard(tensor: Tensor) -> list[int] | None:
+    """Which shard this rank has, or None if no other rank has the same. A plain parameter counts as replicated."""
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh, copied = tensor.device_mesh, [placement.is_replicate() for placement in tensor.placements]
+    if not any(is_copied and size > 1 for is_copied, size in zip(copied, mesh.shape, strict=True)):
+        return None
+    return [index for is_copied, index in zip(copied, mesh.get_coordinate() or (), strict=True) if not is_copied]
 
 
 def _comes_from(optimizer: Optimizer, package: str) -> bool:

@@ -27,7 +27,7 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     units = {param.unit for param in params}
     if not units or is_part(optimizer):
         return
-    prepare_low_bit(optimizer, params)
+    prepare_low_bit(optimizer)
     runtime.reshard_manual()
     fit_loaded_state(optimizer)
     if any(unit.settings.offload_optimizer for unit in units):
