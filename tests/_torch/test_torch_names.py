@@ -243,6 +243,17 @@ def test_a_copy_of_an_optimizer_steps_its_own_groups_without_the_post_hooks():
     assert (torch.cat(params).tolist(), len(optimizer.state), seen) == ([0, -1], 1, ["before"])
 
 
+def test_torchs_clipping_shows_its_parameters_first(monkeypatch):
+    clip, seen, param = torch.nn.utils.clip_grad, [], torch.zeros(1)
+    for owner, name in [(clip, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to undo the change afterwards
+    _torch.before_clipping_by_norm(lambda params: seen.extend(one.grad.item() for one in params))
+    param.grad = torch.full((1,), 4.0)
+    clip.clip_grad_norm_(param, 2)
+    torch.nn.utils.clip_grads_with_norm_(iter([param]), 1, torch.tensor(2.0))
+    assert [*seen, param.grad.item()] == pytest.approx([4, 2, 1])
+
+
 def test_fused_norms_and_products_take_each_tensor_by_itself():
     tensors = [torch.full((4,), 6e4, dtype=torch.float16), torch.ones(9, dtype=torch.float16)]
     assert torch.stack(_torch.norm_of_each(tensors, 2, torch.float32)).tolist() == [12e4, 3]

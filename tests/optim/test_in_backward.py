@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
@@ -298,8 +299,11 @@ def what_cannot_be_right_is_refused(rank, world, transport):
     with refused(match="already stepped in backward"):
         step_in_backward(sgd(model))
     backprop(model, batch(rank))
-    with refused(match="Clipping by the norm needs all gradients"):
-        shardwise.clip_grad_norm_(model.parameters(), 1.0)
+    for clip in (shardwise.clip_grad_norm_, clip_grad_norm_, lambda *args: nn.utils.clip_grads_with_norm_(*args, 2)):
+        with refused(match="Clipping by the norm needs all gradients"):
+            clip(model.parameters(), 1.0)
+    backprop(plain := Stack(), batch(rank))
+    assert clip_grad_norm_(plain.parameters(), 1e-3) > 2e-3 > clip_grad_norm_(plain.parameters(), 1.0)
     for scaler in (shardwise.optim.ShardedGradScaler(init_scale=2), torch.amp.GradScaler("cpu", init_scale=2)):
         scaler.scale(model(batch(rank)).mean()).backward()
         with pytest.raises((shardwise.ShardingError, AssertionError), match=r"Loss scaling needs|No inf checks"):

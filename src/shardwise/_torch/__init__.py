@@ -39,6 +39,7 @@ from shardwise._torch.dtensors import (
 from shardwise._torch.dynamo import never_compiled, never_compiled_itself, untraced
 from shardwise._torch.gradients import (
     OpenGradScaler,
+    before_clipping_by_norm,
     multiply_each_,
     norm_of_each,
     optimizer_of_groups,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
+from torch.nn.utils import clip_grad
 
 
 def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
@@ -28,6 +31,18 @@ def unscale_and_check_(tensors: list[Tensor], factor: Tensor) -> Tensor:
         found += torch.stack([tensor.isfinite().all() for tensor in tensors]).all().logical_not()
         multiply_each_(tensors, factor)
     return found
+
+
+def before_clipping_by_norm(check: Callable[[list[Tensor]], None]) -> None:
+    """Show `check` the parameters of each call of torch's `clip_grad_norm_`, however that was imported."""
+    original = clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(original)
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        check(params := [parameters] if isinstance(parameters, Tensor) else list(parameters))
+        original(params, *args, **kwargs)
+
+    vars(clip_grad)["_clip_grads_with_norm_"] = vars(torch.nn.utils)["clip_grads_with_norm_"] = checked
 
 
 def optimizer_of_groups(

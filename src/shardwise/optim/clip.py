@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 from shardwise import _torch
 from shardwise.engine import LazyWeight, coordinator_for, split_axes
 from shardwise.optim.gradients import batches, settled, values
-from shardwise.optim.in_backward import refuse_if_stepped_in_backward
+from shardwise.optim.in_backward import refuse_clipping
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def clip_grad_norm_(
     params = [param.param.tensor if isinstance(param, LazyWeight) else param for param in params]
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm is {max_norm}, which would flip or spoil the gradients. Pass a number from 0 up.")
-    refuse_if_stepped_in_backward(params, "Clipping by the norm", "Clip by value in a hook of each parameter")
+    refuse_clipping(params)
     if not params:
         return torch.zeros(())
     norm = _joint_norm(params, float(norm_type))

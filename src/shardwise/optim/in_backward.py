@@ -5,6 +5,7 @@ When the backward ends, the optimizer itself steps once, on whatever gradients a
 goes up once a step, and schedulers and post-step hooks see one step.
 """
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,18 @@ def refuse_loss_scaling(params: list[Tensor]) -> None:
     refuse_if_stepped_in_backward(params, "Loss scaling", "Train in bfloat16, which needs no scaler")
 
 
+def refuse_clipping(params: list[Tensor]) -> None:
+    refuse_if_stepped_in_backward(params, "Clipping by the norm", "Clip by value in a hook of each parameter")
+
+
+@functools.cache
+def _guard_torchs_clipping() -> None:
+    """It would pass over the freed gradients in silence. A hook may still clip those that it has."""
+    _torch.before_clipping_by_norm(
+        lambda params: refuse_clipping([param for param in params if param.requires_grad and param.grad is None])
+    )
+
+
 class SteppingInBackward(GradientConsumer):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
@@ -65,6 +78,7 @@ class SteppingInBackward(GradientConsumer):
         self._adopt()
         self._on_load = optimizer.register_load_state_dict_post_hook(lambda _: self._updated.clear())
         self._replace_step()
+        _guard_torchs_clipping()
 
     def remove(self) -> None:
         """Go back to stepping after backward."""
