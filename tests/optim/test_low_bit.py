@@ -141,6 +141,27 @@ def the_state_of_quantised_weights_resumes(device, folder):
 
 
 @case
+def a_precomputed_scale_does_not_outlive_a_step(device, folder):
+    def trained(precompute_after, in_backward=False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 32), nn.Linear(32, 32))
+        config = float8.Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
+        model = shardwise.shard(float8.convert_to_float8_training(model, config=config), units=nn.Linear)
+        optimizer = torch.optim.SGD(model.parameters(), lr=2.0)
+        if in_backward:
+            shardwise.optim.step_in_backward(optimizer)
+        for index in range(3):
+            train(model, optimizer, [index])
+            if index in precompute_after:
+                float8.precompute_float8_dynamic_scale_for_fsdp(model)
+        return {name: param.detach().full_tensor() for name, param in model.named_parameters()}
+
+    want = trained([])
+    for in_backward in (False, True):
+        assert_same(trained([0], in_backward), want)
+
+
+@case
 def replicas_round_alike_whatever_their_seeds(device, folder):
     model = shardwise.shard(build(torch.bfloat16), strategy="replicate")
     optimizer = optim.AdamW8bit(model.parameters(), bf16_stochastic_round=True)

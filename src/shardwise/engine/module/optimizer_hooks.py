@@ -81,6 +81,8 @@ def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             stepped += params
     # An optimizer that works on the shards themselves leaves the versions as they were, and backward relies on them.
     torch.autograd.graph.increment_version([param.tensor for param in stepped])
+    for param in stepped:
+        param.extension.parts_changed(param.shard)  # a precomputed scale is stale now
     for unit in () if _torch.in_backward() else {param.unit for param in stepped}:
         unit.publish_changes()
     finish_low_bit(optimizer)
