@@ -279,6 +279,87 @@ def a_compiled_optimizer_step_matches(rank, world, transport):
     sgd(model).step()
 
 
+@check
+def every_rank_sees_that_one_ranks_rows_differ(rank, world, transport):
+    weight = pair(transport=transport)[1].last.weight
+    other = weight.detach().clone()
+    assert torch.equal(weight.data, other)
+    other[0, 0] += 1
+    assert not torch.equal(weight.data, other) and not other.equal(weight.data)
+
+
+def through_conversions(model, x):
+    loss = (model(x) * model.temperature.clone().exp()).square().mean()
+    loss = loss + (x.double() @ model.last.weight.double().T).square().mean().float()
+    loss.backward()
+    return loss
+
+
+@check
+def a_loss_may_convert_a_parameter_that_is_not_split(rank, world, transport):
+    for strategy in ("full", "replicate"):
+        plain, model = pair(with_temperature, transport=transport, strategy=strategy)
+        train_both(plain, model, rank, world, through_conversions, steps=1)
+        assert model.last.weight.clone().placements == model.last.weight.placements
+
+
+@check
+def inference_mode_may_read_and_write(rank, world, transport):
+    def look(model):
+        weight = model.last.weight
+        with torch.inference_mode():
+            weight.data[1] = weight.detach()[0] * weight.norm()
+            weight.data.mul_(2)
+            return {"turned": weight.T * 2, "column": weight[:, 1], "derived": (weight * 2).detach().T}
+
+    plain, model = pair(transport=transport)
+    assert_same(look(model), look(plain))
+    train_both(plain, model, rank, world, steps=1)
+
+
+@check
+def a_result_that_every_rank_holds_may_be_sent(rank, world, transport):
+    plain, model = pair(transport=transport)
+    with torch.no_grad():
+        loss = torch.tensor(float(rank)) + model.last.weight.norm()
+    torch.distributed.all_reduce(loss)
+    assert loss.item() == pytest.approx(3 + 3 * plain.last.weight.norm().item())
+    with pytest.raises(ShardingError, match="all_reduce cannot take a sharded tensor.*full_tensor"):
+        torch.distributed.all_reduce(model.last.weight.data)
+
+
+@check
+def a_scratch_tensor_may_change_its_shape(rank, world, transport):
+    plain, model = pair(transport=transport)
+    for one in (plain, model):
+        torch.manual_seed(1)
+        nn.init.orthogonal_(one.last.weight)  # which transposes two of its own in place
+    assert_same(weights(model), weights(plain))
+    with pytest.raises(ShardingError, match="change the shape"):
+        model.last.weight.requires_grad_(False).t_()
+
+
+@check
+def other_spellings_of_elementwise_writes_send_nothing(rank, world, transport):
+    plain, model = pair(transport=transport)
+    with recorded() as events:
+        for weight in (plain.last.weight, model.last.weight):
+            torch.max(weight.data, -0.5 * weight.data - 0.1, out=weight.data)
+            version = weight._version
+            nn.functional.relu(weight.detach(), inplace=True)
+            assert weight._version > version
+    assert events == []
+    assert_same(weights(model), weights(plain), 0)
+
+
+@on_four
+def norms_of_tensors_on_different_meshes_stay_apart(rank, world, transport):
+    halves = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "rows"))["rows"]
+    sides = zip(pair(mesh=halves), pair(), strict=True)
+    want, got = (torch._foreach_norm([model.last.weight.data for model in side]) for side in sides)
+    assert [norm.item() for norm in got] == pytest.approx([norm.item() for norm in want])
+
+
 @pytest.mark.parametrize("name", check.names)
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test(name, transport):

@@ -56,7 +56,9 @@ def shard(full: Tensor, model: DTensor) -> DTensor:
 def replicated(full: Tensor, model: DTensor) -> DTensor:
     """`full` as a DTensor that every rank of `model`'s mesh holds."""
     mesh = model.device_mesh
-    spec = _torch.dtensor_spec(mesh, [Replicate()] * mesh.ndim, full.shape, full.dtype, full.stride())
+    is_alike = shard_count(model) == 1 and full.shape == model.shape
+    placements = model.placements if is_alike else [Replicate()] * mesh.ndim
+    spec = _torch.dtensor_spec(mesh, placements, full.shape, full.dtype, full.stride())
     return _place(full, lambda full: _torch.make_dtensor(full.detach(), spec, type(model)))
 
 

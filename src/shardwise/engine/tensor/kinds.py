@@ -42,10 +42,11 @@ _NAMES = {
         uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_ kaiming_uniform_ rand_like randn_like
         randint_like bernoulli_ new new_empty new_zeros new_ones new_full new_tensor new_empty_strided""",
     Kind.VIEW: "__getitem__ H mH real imag",
+    Kind.OTHER: "is_nonzero _foreach_max equal rrelu",  # their names or torch's tags would promise a shortcut
 }
 _LISTED = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _LISTED |= dict.fromkeys(REDUCTIONS, Kind.REDUCTION) | dict.fromkeys(TRANSPOSES | RESHAPES, Kind.VIEW)
-_LISTED |= dict.fromkeys(("is_nonzero", "_foreach_max"), Kind.OTHER) | {"_foreach_norm": Kind.REDUCTION}
+_LISTED["_foreach_norm"] = Kind.REDUCTION
 
 
 def name_of(func: Any) -> str:
@@ -64,11 +65,11 @@ def kind_of(name: str) -> Kind:
         inner = name.removeprefix("_foreach_")
         return Kind.MULTI_TENSOR if inner == name or kind_of(inner) is Kind.ELEMENTWISE else Kind.OTHER
     plain = name if name.startswith("__") else name.removesuffix("_")
-    packet = getattr(torch.ops.aten, plain, None)
+    packet: Any = getattr(torch.ops.aten, plain, None)
     # Private functions that are not operators are torch's own plumbing.
     if name.startswith("is_") or (packet is None and name.startswith("_") and not name.startswith("__")):
         return Kind.METADATA
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet and callable(packet) else []
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
     if _LISTED.get(plain) is Kind.ELEMENTWISE or any(torch.Tag.pointwise in one.tags for one in overloads):
         return Kind.ELEMENTWISE
     return Kind.VIEW if plain == name and any(one.is_view for one in overloads) else Kind.OTHER

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
+from shardwise.engine.params import sharded_param
 from shardwise.engine.tensor.collectives import empty_full, gather, replicated, same_on_replicas, shard, write
 from shardwise.engine.tensor.kinds import writes_first
 from shardwise.errors import ShardingError
@@ -48,6 +49,9 @@ def on_full(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     before = {key: (_torch.version(full), _geometry(full), full.grad_fn) for key, full in fulls.items()}
     result, given = call(fulls)
+    target: Any = args[0] if args and writes_first(name) else None
+    if id(target) in fulls and _geometry(fulls[id(target)]) != before[id(target)][1] and _is_scratch(target):
+        return become(target, replicated(fulls[id(target)], target))
     if any(_geometry(full) != before[key][1] for key, full in fulls.items()) or any(
         given[id(tensor)].shape != tensor.shape for tensor in tensors if id(tensor) in given
     ):
@@ -55,7 +59,7 @@ def on_full(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             f"{name} would change the shape or the memory of a sharded tensor in place. Use the form that returns a "
             "new tensor, or assign that to the parameter's .data."
         )
-    first = views.get(id(args[0])) if args and writes_first(name) else None  # not every kernel bumps versions
+    first = views.get(id(target))  # not every kernel bumps versions
     for key, base in bases.items():
         if _torch.version(fulls[key]) != before[key][0] or (first and first.base is base):
             _write_back(base, fulls[key], before[key][2])
@@ -110,6 +114,20 @@ def _as_view(tensor: DTensor) -> RemoteView:
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.data_ptr()
+
+
+def _is_scratch(tensor: DTensor) -> bool:
+    """Whether nothing else depends on its shape or its memory, as in the middle of `nn.init.orthogonal_`."""
+    return not (tensor.requires_grad or sharded_param(tensor)) and _torch.is_sole_owner(_torch.local_of(tensor))
+
+
+def become(tensor: DTensor, value: DTensor) -> DTensor:
+    """What `tensor.data = value` does to a plain tensor."""
+    cast(Any, Tensor.data).__set__(tensor, value)
+    _torch.take_local(tensor, value)
+    vars(tensor).pop(REMOTE, None)
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
 
 
 def _write_back(base: DTensor, full: Tensor, history: object) -> None:

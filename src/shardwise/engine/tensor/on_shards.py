@@ -1,6 +1,7 @@
 """Functions that each rank can run on its own shard. Each returns `NotImplemented` where that would not be right."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def elementwise(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any
     sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     if not sharded:
         return func(*args, **kwargs)
-    target = args[0] if args and writes_first(name) else kwargs.get("out")
+    target = args[0] if args and (writes_first(name) or kwargs.get("inplace")) else kwargs.get("out")
     model = target if target is not None else max(sharded, key=_rank_for_model) if len(sharded) > 1 else sharded[0]
     if not isinstance(model, DTensor) or any(map(is_remote, sharded)) or (name == "where" and len(tensors) < 2):
         return NotImplemented
@@ -30,7 +31,9 @@ def elementwise(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any
     if records or not (target is not None or model.is_contiguous()):
         # DTensor keeps the graph and the strides. It is left only the cases in which it sends nothing.
         alike = all(isinstance(t, DTensor) and _torch.cut_of(t) == _torch.cut_of(model) for t in tensors)
-        return func(*args, **kwargs) if alike and (shard_count(model) > 1 or name in _CONVERSIONS) else NotImplemented
+        # The gradient of what is not split is averaged where it is gathered, so that must be the first step.
+        stays = shard_count(model) > 1 or (name in _CONVERSIONS and model.device_mesh.size() == 1)
+        return func(*args, **kwargs) if alike and stays else NotImplemented
     # A plain operand may be this rank's own data, and then needs a result of its own. In a hook it is a mask.
     cuts_plain = target is not None or _torch.in_backward()
     parts = {id(tensor): _part(tensor, model, cuts_plain) for tensor in tensors}
@@ -97,7 +100,20 @@ def view(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     elif name in RESHAPES and by_rows and not len(tensor) % shard_count(tensor):
         shown = func(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *args[1:], **kwargs)
         is_local = shown.dtype is tensor.dtype and shown.ndim > 0 and (shown.ndim == 1 or len(shown) == len(tensor))
-    return func(*args, **kwargs) if is_local else NotImplemented
+    if not is_local:
+        return NotImplemented
+    with taking_views_of(tensor):
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def taking_views_of(tensor: DTensor) -> Iterator[None]:
+    """Under inference mode, DTensor fails to take a view of a tensor that was made outside it."""
+    if torch.is_inference_mode_enabled() and not tensor.is_inference():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
 
 
 def _rank_for_model(tensor: DTensor) -> tuple[bool, int, int]:

@@ -49,7 +49,7 @@ def reduction(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any])
         # The gradient of a maximum is shared among all its ties, which partial results do not show.
         fits = fits and not (has_ties and tensor.requires_grad and torch.is_grad_enabled())
         if fits and isinstance(tensor, DTensor) and not is_remote(tensor) and shard_count(tensor) > 1:
-            kinds.setdefault((tensor.placements, tensor.dtype, tensor.device), []).append(tensor)
+            kinds.setdefault((tensor.device_mesh, tensor.placements, tensor.dtype, tensor.device), []).append(tensor)
     if not kinds and name != "_foreach_norm":
         return NotImplemented
     done = {}

@@ -26,7 +26,7 @@ from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.tensor import on_shards
 from shardwise.engine.tensor.collectives import same_on_replicas, shard, shard_count
 from shardwise.engine.tensor.kinds import Kind, kind_of, name_of
-from shardwise.engine.tensor.on_full import REMOTE, fill, full_values, is_remote, on_full
+from shardwise.engine.tensor.on_full import REMOTE, become, fill, full_values, is_remote, on_full
 from shardwise.engine.tensor.reductions import reduction
 from shardwise.engine.tensor.subclasses import needs_full, note_alias
 from shardwise.errors import ShardingError
@@ -91,14 +91,10 @@ class ShardedTensor(DTensor):
     def data(self, value: Tensor) -> None:
         """torch would accept the assignment, and leave the shard as it was."""
         with _torch.subclasses_as_plain(), torch.no_grad():
-            value = _placed_as(self, value) if value.shape == self.shape else _resized(self, value)
-            _DATA.__set__(self, value)
-            _torch.take_local(self, value)
-            vars(self).pop(REMOTE, None)
-            torch.autograd.graph.increment_version(self)
+            become(self, _placed_as(self, value) if value.shape == self.shape else _resized(self, value))
 
     def detach(self) -> Self:
-        with _torch.subclasses_as_plain():
+        with _torch.subclasses_as_plain(), on_shards.taking_views_of(self):
             alias = adopt(Tensor.detach(self))
             note_alias(alias, self)
             if view := getattr(self, REMOTE, None):
@@ -168,7 +164,6 @@ class ShardedTensor(DTensor):
 
 
 _GRAD: Any = Tensor.grad
-_DATA: Any = Tensor.data
 
 
 def adopt(value: Any) -> Any:
@@ -190,9 +185,13 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _check_process()
         if name == "__setitem__" and _is_masked_fill(*args):
             name, kind, func = "masked_fill_", Kind.ELEMENTWISE, Tensor.masked_fill_
+        elif name in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor):
+            kind = Kind.ELEMENTWISE
         operands = _dtensors_in(args) + _dtensors_in(kwargs.values())
-        if _left_to_dtensor(operands, local_only=kind in (Kind.ELEMENTWISE, Kind.MULTI_TENSOR)) or _is_collective(func):
+        if _left_to_dtensor(operands, local_only=kind in (Kind.ELEMENTWISE, Kind.MULTI_TENSOR)):
             return adopt(func(*args, **kwargs)) if kind is not Kind.OTHER else func(*args, **kwargs)
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            return _run_collective(name, func, args, kwargs, operands)
         has_shortcut = kind in _SHORTCUTS and not needs_full(name, operands, (*args, *kwargs.values()))
         result = _SHORTCUTS[kind](name, func, args, kwargs) if has_shortcut else NotImplemented
         return adopt(on_full(name, func, args, kwargs) if result is NotImplemented else result)
@@ -229,9 +228,16 @@ def _left_to_dtensor(operands: list[Any], local_only: bool = False) -> bool:
     return any(t.device_mesh not in meshes or any(place.is_partial() for place in t.placements) for t in others)
 
 
-def _is_collective(func: Any) -> bool:
-    """`dist.all_reduce` and its kin would act on a gathered copy. DTensor refuses them."""
-    return (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+def _run_collective(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[DTensor]) -> Any:
+    """`dist.all_reduce` and its kin take what every rank holds whole, such as a loss with a norm in it."""
+    if any(shard_count(tensor) > 1 or is_remote(tensor) for tensor in operands):
+        raise ShardingError(
+            f"torch.distributed.{name} cannot take a sharded tensor, of which each rank holds another part. Parameters "
+            "are already the same on all ranks, and gradients averaged. To send other values, pass full_tensor()."
+        )
+    torch.autograd.graph.increment_version(operands)
+    args, kwargs = _torch.tree_map_only(DTensor, _torch.local_of, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _is_masked_fill(tensor: Tensor, index: Any, value: Any) -> bool:
