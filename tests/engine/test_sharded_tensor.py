@@ -352,6 +352,16 @@ def other_spellings_of_elementwise_writes_send_nothing(rank, world, transport):
     assert_same(weights(model), weights(plain), 0)
 
 
+@check
+def parameters_go_to_a_vector_and_back(rank, world, transport):
+    plain, model = pair(transport=transport)
+    for one in (plain, model):
+        vector = 0.5 * nn.utils.parameters_to_vector(one.parameters())
+        nn.utils.vector_to_parameters(vector, one.parameters())
+    assert vector[:3].to_local().data_ptr() == vector.to_local().data_ptr()  # no copy of it for each parameter
+    train_both(plain, model, rank, world, steps=1)
+
+
 @on_four
 def norms_of_tensors_on_different_meshes_stay_apart(rank, world, transport):
     halves = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "rows"))["rows"]

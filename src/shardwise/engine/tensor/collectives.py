@@ -32,15 +32,21 @@ def empty_full(tensor: DTensor) -> Tensor:
         return torch.empty_like(like, device=_torch.local_of(tensor).device)
 
 
-def gather(tensor: DTensor, what: str) -> Tensor:
-    """A plain copy of the full tensor, on its shard's device. `what` tells other ranks which call needs it."""
+def gather(tensor: DTensor, what: str, may_alias: bool = False) -> Tensor:
+    """A plain copy of the full tensor, on its shard's device. `what` tells other ranks which call needs it.
+
+    With `may_alias`, what this rank holds whole is not copied, so that a slice of a long vector costs little.
+    """
     if torch.is_grad_enabled() and tensor.requires_grad:
-        return _gather(tensor, what)
+        return _gather(tensor, what, may_alias)
     if extension := subclass_of(tensor):
         parts = extension.distributed_parts(_torch.local_of(tensor)).items()
         fulls = {name: gather(part, what) if isinstance(part, DTensor) else part for name, part in parts}
         return plain_values(extension.weight_from(fulls))
     full = plain_values(_torch.local_of(tensor).detach())
+    if may_alias and shard_count(tensor) == 1 and not full.is_inference():
+        if full.stride() == tensor.stride():
+            return full
     if shard_count(tensor) > 1:
         with _together(tensor, what) as coordinator, torch.no_grad():
             spec = _torch.dtensor_spec(tensor.device_mesh, tensor.placements, tensor.shape, tensor.dtype)
@@ -104,25 +110,25 @@ class _Gather(torch.autograd.Function):
     """Each rank goes on from the full tensor with its own data, so the gradient is the mean over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, what: str) -> Tensor:
+    def forward(ctx: Any, tensor: DTensor, what: str, may_alias: bool) -> Tensor:
         # Only the placements and the shard's shape are needed later, so the values are not kept.
         part = _torch.local_of(tensor)
         blank = torch.empty((), dtype=part.dtype, device=part.device)
         ctx.model, ctx.what = placed_like(tensor, blank.expand(part.shape)), what
         # A replicated intermediate may hold this rank's own data. Its gradient is averaged further up the graph.
         ctx.averages = shard_count(tensor) > 1 or (tensor.is_leaf and tensor.device_mesh.size() > 1)
-        return gather(tensor, what)
+        return gather(tensor, what, may_alias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         with _torch.subclasses_as_plain():
             grad = grad.to_dense()
             if ctx.averages:
                 with _together(ctx.model, f"the gradient of {ctx.what}") as coordinator, torch.no_grad():
                     grad = (grad.to(coordinator.device) / coordinator.size).contiguous()
                     dist.all_reduce(grad, group=coordinator.process_group)
-            return _own_part(grad, ctx.model), None
+            return _own_part(grad, ctx.model), None, None
 
 
 class _Place(torch.autograd.Function):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.engine.params import sharded_param
 from shardwise.engine.tensor.collectives import empty_full, gather, replicated, same_on_replicas, shard, write
-from shardwise.engine.tensor.kinds import writes_first
+from shardwise.engine.tensor.kinds import Kind, kind_of, writes_first
 from shardwise.errors import ShardingError
 
 REMOTE = "_shardwise_remote_view"  # the attribute that holds a `RemoteView`
@@ -31,16 +31,16 @@ def is_remote(tensor: Tensor) -> bool:
     return hasattr(tensor, REMOTE)
 
 
-def full_values(tensor: DTensor, what: str) -> Tensor:
+def full_values(tensor: DTensor, what: str, may_alias: bool = False) -> Tensor:
     view = _as_view(tensor)
-    return view.take(gather(view.base, what))
+    return view.take(gather(view.base, what, may_alias))
 
 
 def on_full(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     views = {id(tensor): _as_view(tensor) for tensor in tensors if isinstance(tensor, DTensor)}
     bases = {id(view.base): view.base for view in views.values()}
-    fulls = {key: gather(base, name) for key, base in bases.items()}
+    fulls = {key: gather(base, name, may_alias=kind_of(name) is Kind.VIEW) for key, base in bases.items()}
 
     def call(fulls: dict[int, Tensor]) -> tuple[Any, dict[int, Tensor]]:
         given = {key: view.take(fulls[id(view.base)]) for key, view in views.items()}

@@ -261,7 +261,8 @@ def _placed_as(model: DTensor, value: Tensor) -> Any:
         return value
     if value.shape != model.shape:
         return value
-    return shard(full_values(value, "an assignment") if isinstance(value, DTensor) else value.to_dense(), model)
+    full = full_values(value, "an assignment", may_alias=True) if isinstance(value, DTensor) else value.to_dense()
+    return shard(full, model)
 
 
 def _resized(tensor: DTensor, value: Tensor) -> DTensor:
