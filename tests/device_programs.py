@@ -207,6 +207,31 @@ def host_tensors_beside_a_batch_on_the_device_stay_there(device, folder):
 
 
 @program
+def a_loss_may_use_offloaded_parameters(device, folder):
+    def penalised(model, x):
+        penalty = sum(param.square().sum() for param in model.parameters())
+        (model(x).square().mean() + 0.1 * penalty.to(device)).backward()
+
+    plain, model = pair(device, offload=True)
+    with torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled()):  # for later programs
+        train(plain, model, device, (sgd(plain), sgd(model)), step=penalised)
+
+
+@program
+def torchs_scaler_unscales_offloaded_gradients(device, folder):
+    plain, model = pair(device, offload=True)
+    scaler = torch.amp.GradScaler(device.type, init_scale=4.0)
+
+    def scaled(one, x):
+        loss = one(x).square().mean()
+        (scaler.scale(loss) if one is model else loss).backward()
+
+    gradients_for(plain, model, device, 0, scaled)
+    scaler.unscale_(sgd(model))
+    assert_alike(model, plain)
+
+
+@program
 def clipping(device, folder):
     ours, stock = shardwise.clip_grad_norm_, nn.utils.clip_grad_norm_
     mixed = {"build": Tempered, "ignore": Tempered.ignored}

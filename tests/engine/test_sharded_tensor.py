@@ -362,6 +362,18 @@ def parameters_go_to_a_vector_and_back(rank, world, transport):
     train_both(plain, model, rank, world, steps=1)
 
 
+@check
+def torchs_scaler_skips_an_overflow_in_one_ranks_rows(rank, world, transport):
+    plain, model = pair(with_temperature, transport=transport)  # whose first parameter is not split
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=4.0), sgd(model)
+    scaler.scale((model(batch(rank)) * model.temperature).sum()).backward()
+    model.last.bias.grad[0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2
+    assert_same(weights(model), weights(plain), 0)
+
+
 @on_four
 def norms_of_tensors_on_different_meshes_stay_apart(rank, world, transport):
     halves = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "rows"))["rows"]

@@ -172,6 +172,14 @@ def a_subclass_weight_at_rest_gives_the_full_values(rank, world, transport):
 
 
 @checks
+def a_float8_weight_may_be_assigned_plain_values(rank, world, transport):
+    plain, model = twins(in_float8, UNEVEN, transport=transport)
+    plain[1].weight.data.mul_(2)
+    model[1].weight.data = model[1].weight.data * 2
+    assert_same_output(plain, model, UNEVEN)
+
+
+@checks
 def float8_steps_by_owner_and_is_clipped(rank, world, transport):
     plain, model = twins(in_float8, UNEVEN, transport=transport)
     assert_same_step(plain, model, UNEVEN)

@@ -25,6 +25,10 @@ def shard_count(tensor: DTensor) -> int:
     return _torch.spec_of(tensor).num_shards if split_axes(tensor) else 1
 
 
+def is_offloaded(tensor: DTensor) -> bool:
+    return _torch.local_of(tensor).is_cpu and tensor.device_mesh.device_type != "cpu"
+
+
 def empty_full(tensor: DTensor) -> Tensor:
     """With the tensor's strides, so that the same calls give views of both."""
     with _torch.outside_user_modes():  # under inference mode it would have no version
@@ -38,20 +42,30 @@ def gather(tensor: DTensor, what: str, may_alias: bool = False) -> Tensor:
     With `may_alias`, what this rank holds whole is not copied, so that a slice of a long vector costs little.
     """
     if torch.is_grad_enabled() and tensor.requires_grad:
+        keep_backward_in_order(tensor)
         return _gather(tensor, what, may_alias)
     if extension := subclass_of(tensor):
         parts = extension.distributed_parts(_torch.local_of(tensor)).items()
         fulls = {name: gather(part, what) if isinstance(part, DTensor) else part for name, part in parts}
         return plain_values(extension.weight_from(fulls))
     full = plain_values(_torch.local_of(tensor).detach())
-    if may_alias and shard_count(tensor) == 1 and not full.is_inference():
-        if full.stride() == tensor.stride():
-            return full
+    if may_alias and shard_count(tensor) == 1 and full.stride() == tensor.stride() and not full.is_inference():
+        return full
     if shard_count(tensor) > 1:
         with _together(tensor, what) as coordinator, torch.no_grad():
             spec = _torch.dtensor_spec(tensor.device_mesh, tensor.placements, tensor.shape, tensor.dtype)
             full = _torch.arrived(_torch.make_dtensor(full.to(coordinator.device).contiguous(), spec).full_tensor())
     return empty_full(tensor).copy_(full)
+
+
+def keep_backward_in_order(tensor: DTensor) -> None:
+    """For a tensor whose part of a backward may need a collective.
+
+    Autograd runs an offloaded tensor's nodes beside the device's, on another thread, so in another order on each rank.
+    A rank has one device, and loses little with one thread.
+    """
+    if is_offloaded(tensor):
+        torch.autograd.set_multithreading_enabled(False)
 
 
 def shard(full: Tensor, model: DTensor) -> DTensor:
@@ -106,15 +120,32 @@ def _own_part(full: Tensor, model: DTensor) -> DTensor:
     return tensor
 
 
+def _without_values(tensor: DTensor) -> DTensor:
+    """Backward needs only the placements and the shard's shape."""
+    part = _torch.local_of(tensor)
+    return placed_like(tensor, torch.empty((), dtype=part.dtype, device=part.device).expand(part.shape))
+
+
+class _ToLocal(torch.autograd.Function):
+    """DTensor's own would move an offloaded shard's gradient to the device."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.model = _without_values(tensor)
+        return plain_values(_torch.local_of(tensor).detach())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return placed_like(ctx.model, grad.contiguous())
+
+
 class _Gather(torch.autograd.Function):
     """Each rank goes on from the full tensor with its own data, so the gradient is the mean over the ranks."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, what: str, may_alias: bool) -> Tensor:
-        # Only the placements and the shard's shape are needed later, so the values are not kept.
-        part = _torch.local_of(tensor)
-        blank = torch.empty((), dtype=part.dtype, device=part.device)
-        ctx.model, ctx.what = placed_like(tensor, blank.expand(part.shape)), what
+        ctx.model, ctx.what = _without_values(tensor), what
         # A replicated intermediate may hold this rank's own data. Its gradient is averaged further up the graph.
         ctx.averages = shard_count(tensor) > 1 or (tensor.is_leaf and tensor.device_mesh.size() > 1)
         return gather(tensor, what, may_alias)
@@ -145,5 +176,6 @@ class _Place(torch.autograd.Function):
             return (gather(grad, "the gradient") if isinstance(grad, DTensor) else grad).to(ctx.device), None
 
 
+to_local: Callable[..., Tensor] = _ToLocal.apply
 _gather: Callable[..., Tensor] = _Gather.apply
 _place: Callable[..., DTensor] = _Place.apply

@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     MULTI_TENSOR = enum.auto()  # elementwise, on lists: the foreach and fused kernels
     REDUCTION = enum.auto()
+    UNSCALE = enum.auto()  # GradScaler's kernel, which also looks for overflows
     VIEW = enum.auto()
     FILL = enum.auto()  # draws random values, and reads only the shape
     OTHER = enum.auto()
@@ -30,7 +31,7 @@ _NAMES = {
         size dim ndimension numel nelement element_size stride storage_offset get_device data_ptr untyped_storage
         dim_order has_names result_type requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
         record_stream share_memory_ module_load detach detach_ _is_zerotensor _has_compatible_shallow_copy_type
-        _amp_foreach_non_finite_check_and_unscale_ __len__ __dir__ __hash__ __setstate__ __get__ __set__ __delete__""",
+        __len__ __dir__ __hash__ __setstate__ __get__ __set__ __delete__""",
     Kind.BACKWARD: "backward grad",
     Kind.ELEMENTWISE: """
         clone contiguous copy fill zero to type type_as cpu cuda xpu pin_memory float double half bfloat16 int long bool
@@ -41,6 +42,7 @@ _NAMES = {
     Kind.FILL: """
         uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_ kaiming_uniform_ rand_like randn_like
         randint_like bernoulli_ new new_empty new_zeros new_ones new_full new_tensor new_empty_strided""",
+    Kind.UNSCALE: "_amp_foreach_non_finite_check_and_unscale_",
     Kind.VIEW: "__getitem__ H mH real imag",
     Kind.OTHER: "is_nonzero _foreach_max equal rrelu",  # their names or torch's tags would promise a shortcut
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _torch
-from shardwise.engine.tensor.collectives import gather, replicated, shard_count
+from shardwise.engine.tensor.collectives import gather, is_offloaded, replicated, shard_count, to_local
 from shardwise.engine.tensor.on_full import is_remote
 from shardwise.engine.tensor.subclasses import plain_values
 
@@ -66,9 +66,23 @@ def reduction(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any])
         return tuple(done[id(t)] if id(t) in done else combine(t, dtype=dtype) for t in tensors)
 
 
+def unscale(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """DTensor shares an overflow only among the ranks that split the first gradient, which may be none."""
+    grads, found, factor = args
+    sharded = [grad for grad in grads if isinstance(grad, DTensor)]
+    if is_offloaded(sharded[0]):  # the scaler has not waited for its copies to the host
+        torch.get_device_module(sharded[0].device_mesh.device_type).synchronize()
+    func(list(map(_torch.local_or_self, grads)), found, factor)
+    torch.autograd.graph.increment_version(grads)
+    split = [grad for grad in sharded if shard_count(grad) > 1]
+    for grad in {(grad.device_mesh, grad.placements): grad for grad in split}.values():
+        found.copy_(_from_all_shards(found, grad, "the check for overflow").amax(0))
+
+
 def _local_values(tensor: DTensor, dtype: torch.dtype | None, neutral: float) -> Tensor:
     """In at least single precision, since the partial results are rounded before they are combined."""
-    values = plain_values(DTensor.to_local(tensor)).to(dtype or tensor.dtype)
+    records = torch.is_grad_enabled() and tensor.requires_grad
+    values = (to_local(tensor) if records else plain_values(_torch.local_of(tensor).detach())).to(dtype or tensor.dtype)
     if values.is_floating_point():
         values = values.to(torch.promote_types(values.dtype, torch.float32))
     return values if values.numel() else torch.cat([values.reshape(-1), values.new_full((1,), neutral)])

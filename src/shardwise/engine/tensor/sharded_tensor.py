@@ -24,10 +24,10 @@ from shardwise import _torch
 from shardwise.engine.params import PLAIN, sharded_param
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.tensor import on_shards
-from shardwise.engine.tensor.collectives import same_on_replicas, shard, shard_count
+from shardwise.engine.tensor.collectives import keep_backward_in_order, same_on_replicas, shard, shard_count
 from shardwise.engine.tensor.kinds import Kind, kind_of, name_of
 from shardwise.engine.tensor.on_full import REMOTE, become, fill, full_values, is_remote, on_full
-from shardwise.engine.tensor.reductions import reduction
+from shardwise.engine.tensor.reductions import reduction, unscale
 from shardwise.engine.tensor.subclasses import needs_full, note_alias
 from shardwise.errors import ShardingError
 
@@ -36,6 +36,7 @@ _SHORTCUTS: dict[Kind, Callable[..., Any]] = {
     Kind.MULTI_TENSOR: on_shards.multi_tensor,
     Kind.VIEW: on_shards.view,
     Kind.REDUCTION: reduction,
+    Kind.UNSCALE: unscale,
     Kind.FILL: fill,
 }
 
@@ -91,7 +92,12 @@ class ShardedTensor(DTensor):
     def data(self, value: Tensor) -> None:
         """torch would accept the assignment, and leave the shard as it was."""
         with _torch.subclasses_as_plain(), torch.no_grad():
-            become(self, _placed_as(self, value) if value.shape == self.shape else _resized(self, value))
+            value = _placed_as(self, value) if value.shape == self.shape else _resized(self, value)
+            ours, theirs = _torch.local_of(self), _torch.local_of(value)
+            if _torch.has_own_operators(ours) and type(theirs) is Tensor and theirs.dtype is ours.dtype:
+                # Arithmetic on a float8 weight gives plain values, and the shard has to keep its class.
+                value = _torch.make_dtensor(ours.detach().clone().copy_(theirs), _torch.spec_of(self))
+            become(self, value)
 
     def detach(self) -> Self:
         with _torch.subclasses_as_plain(), on_shards.taking_views_of(self):
@@ -123,6 +129,7 @@ class ShardedTensor(DTensor):
             with _torch.subclasses_as_plain():
                 return _placed_as(grad, result) if isinstance(grad, DTensor) and result is not None else result
 
+        keep_backward_in_order(self)
         return super().register_hook(sharded_hook)  # type: ignore[no-any-return,no-untyped-call]
 
     def storage(self) -> NoReturn:
