@@ -180,6 +180,33 @@ def some_rows_may_be_written(rank, world, transport):
 
 
 @check
+def a_copy_of_some_columns_stays_a_copy(rank, world, transport):
+    plain, model = pair(transport=transport)
+    for one in (plain, model):
+        one.last.weight.data[:, 1:].flatten().zero_()
+    assert_same(weights(model), weights(plain), 0)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, ctx.saved_tensors[0].T @ grad
+
+
+@check
+def a_custom_function_cannot_leave_a_gradient_that_is_not_averaged(rank, world, transport):
+    _, model = pair(transport=transport)
+    Product.apply(batch(rank), model.first.weight).sum().backward()
+    with pytest.raises(ShardingError, match="first.weight got a gradient that is not averaged"):
+        sgd(model).step()
+
+
+@check
 def a_parameter_may_grow(rank, world, transport):
     plain, model = pair(transport=transport)
     train_both(plain, model, rank, world, steps=1)

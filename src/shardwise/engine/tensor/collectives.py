@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _torch
+from shardwise.engine.layout.layout import Layout
 from shardwise.engine.layout.placements import held, placed_like, split_axes
 from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.schedule.coordinator import Coordinator
@@ -32,8 +33,8 @@ def is_offloaded(tensor: DTensor) -> bool:
 def empty_full(tensor: DTensor) -> Tensor:
     """With the tensor's strides, so that the same calls give views of both."""
     with _torch.outside_user_modes():  # under inference mode it would have no version
-        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return torch.empty_like(like, device=_torch.local_of(tensor).device)
+        strides = tensor.stride() if all(tensor.stride()) else Layout(tensor.shape).strides  # unless they overlap
+        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=_torch.local_of(tensor).device)
 
 
 def gather(tensor: DTensor, what: str, may_alias: bool = False) -> Tensor:

@@ -73,7 +73,15 @@ class ShardedTensor(DTensor):
     @property
     def grad(self) -> Any:
         with _torch.subclasses_as_plain():
-            return adopt(_GRAD.__get__(self))  # autograd stores plain DTensors
+            grad = _GRAD.__get__(self)
+        if type(grad) is Tensor:
+            self.grad = None
+            raise ShardingError(
+                f"{param.name if (param := sharded_param(self)) else 'A sharded tensor'} got a gradient that is not "
+                "averaged over the ranks, from a custom autograd function outside the model's forward. Call that "
+                "function inside `with shardwise.gathered(module):`, or give it the parameter's full_tensor()."
+            )
+        return adopt(grad)  # autograd stores plain DTensors
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
