@@ -49,6 +49,14 @@ def test_a_storage_and_its_aliases_can_be_moved_off_borrowed_memory():
     assert view.tolist() == [0, 0, 0]
 
 
+def test_each_backward_has_a_number_of_its_own():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    leaf.register_hook(lambda _: seen.append(_torch.backward_id()))
+    for _ in range(2):
+        leaf.backward()
+    assert len({*seen, _torch.backward_id()}) == 3 and _torch.backward_id() is None
+
+
 def test_subclasses_can_be_switched_back_on():
     class Marked(torch.Tensor):
         pass

@@ -1,5 +1,6 @@
 """Between passes, an expression on a sharded parameter or gradient gives what it gives on one device."""
 
+import contextlib
 import copy
 import io
 import os
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import random_delays
 import random_expressions
+import shardwise
 from harness import run
 from parity import (
     TRANSPORTS,
@@ -204,6 +206,26 @@ def a_custom_function_cannot_leave_a_gradient_that_is_not_averaged(rank, world, 
     Product.apply(batch(rank), model.first.weight).sum().backward()
     with pytest.raises(ShardingError, match="first.weight got a gradient that is not averaged"):
         sgd(model).step()
+
+
+@check
+def reads_and_penalties_neither_revive_nor_drop_what_no_sync_holds(rank, world, transport):
+    def step(one, x):
+        before = {param: param.grad for param in one.parameters()}  # the plain model adds up the ranks' batches
+        one.zero_grad()
+        with shardwise.no_sync(one) if one is model else contextlib.nullcontext():
+            backprop(one, 3 * x)
+            one.zero_grad()
+            one.last.weight.norm().item()
+            backprop(one, 2 * x)
+        sum(layer.norm.bias.square().sum() for layer in one.layers).backward()  # whose gradient is zero
+        loss = backprop(one, x)
+        for param, grad in before.items():
+            param.grad += 0 if grad is None else grad
+        return loss
+
+    plain, model = pair(transport=transport)
+    train_both(plain, model, rank, world, step, steps=1)
 
 
 @check

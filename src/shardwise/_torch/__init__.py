@@ -7,6 +7,7 @@ from shardwise._torch.autograd import (
     StopRecomputation,
     after_backward,
     backward_has_targets,
+    backward_id,
     computing_gradients,
     gradient_hooks,
     in_backward,

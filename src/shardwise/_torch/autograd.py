@@ -33,6 +33,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_id() -> int | None:
+    """A number for the running backward, which no other has."""
+    return torch._C._current_graph_task_id() if in_backward() else None
+
+
 def computing_gradients() -> bool:
     """In backward, but not in a parameter's own hook or a final callback, which expect to see shards."""
     node = torch._C._current_autograd_node()

@@ -46,7 +46,7 @@ def accumulate_unsynced(unit: Unit, grads: dict[int, Tensor]) -> None:
 
 
 def unsynced(unit: Unit) -> int:
-    return mask_of(param.index for param in unit.params if param.unsynced_grad is not None)
+    return mask_of([param.index for param in unit.params if param.unsynced_grad is not None])
 
 
 def remember_grads(unit: Unit) -> None:

@@ -7,6 +7,7 @@ steady round costs two messages however many units there are.
 """
 
 import contextlib
+import functools
 import marshal
 import weakref
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ class Coordinator:
         self.round: Round | None = None
         self._orders = LearnedOrders()
         self._divergent = self._refused = False
+        self._backward_id: int | None = None  # of the backward in which the last round began
         self._call: str | None = None  # the words of the open `together` block
 
     def begin(self, activity: Activity, settings: Settings | None = None) -> None:
@@ -155,8 +157,20 @@ class Coordinator:
         return self.end(payload=payload)
 
     def _current_round(self) -> Round:
-        self.round = self.round or Round(list(self.units), self.activity, self._refuse)
+        if self.round is None:
+            self._look_for_zero_grad(units := list(self.units))
+            self.round = Round(units, self.activity, self._refuse)
         return self.round
+
+    def _look_for_zero_grad(self, units: list[Unit]) -> None:
+        """A backward may have several rounds. What it adds to `.grad` between them must not pass for a `zero_grad`."""
+        backward, earlier = _torch.backward_id(), self._backward_id
+        self._backward_id = backward
+        if backward is None or backward != earlier:
+            for unit in filter(gradients.unsynced, units):
+                gradients.honour_zero_grad(unit)
+                if backward is not None:
+                    _torch.after_backward(functools.partial(gradients.remember_grads, unit))
 
     def _need(self, kind: OpKind, unit: Unit, group: int = 0, mask: int = 0) -> tuple[Round, Op]:
         """Get an operation onto every rank's agenda."""

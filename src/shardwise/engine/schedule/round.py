@@ -25,8 +25,6 @@ class Round:
     def __init__(self, units: list[Unit], activity: Activity, refuse: Callable[[RankError], NoReturn]) -> None:
         active = [] if activity.phase is Phase.CALL else units
         self.unplaced = [unit.uid for unit in active if unit.refresh()]  # first, since this may change a uid
-        for unit in active:
-            gradients.honour_zero_grad(unit)
         # A learned order holds for one set of live units and trainable parameters, and cannot name a unit that is gone.
         self.variant = hash((activity.variant, frozenset(map(_facts_for_order, active))))
         self._label = activity.label
