@@ -92,7 +92,7 @@ def check_program(rank, world, transport, seed, divergent, meshes):
     plain, plain_teacher = Interpreter(rng), Interpreter(rng)
     model, teacher = copy.deepcopy(plain), copy.deepcopy(plain_teacher)
     for one in (model, teacher):
-        with mock.patch.multiple(choose, BUCKET_SHARE=1, MOST_MEMBERS=rng.randint(1, 3)):  # so that few layers bucket
+        with mock.patch.multiple(choose, BUCKET_SHARE=1, MOST_BLOCKS=rng.randint(1, 3)):  # so that few layers bucket
             shardwise.shard(
                 one,
                 units=draw_units(rng, one),

@@ -71,6 +71,8 @@ def train_long(rank, world, transport):
     shardwise.shard(model, units=[model[1]], transport=transport)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     footprints = []
+    for _ in range(3):  # the first looks themselves grow the heap, by a megabyte or two
+        footprint()
     for steps in (300, 2000):  # torch's flight recorder, a ring of 2,000 messages, is full after the first lot
         for _ in range(steps):
             model(torch.randn(8, 4)).square().mean().backward()

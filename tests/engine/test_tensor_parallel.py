@@ -277,8 +277,17 @@ def gathers_pieces_that_can_be_read_differentiated_and_written(mesh):
 
 
 @on_two_by_two
-def refuses_a_write_in_forward(mesh):
-    for write in (lambda weight: weight.data.mul_(2), lambda weight: setattr(weight, "data", weight * 2)):
+def keeps_a_write_in_forward_that_all_ranks_make(mesh):
+    plain, model = pair(mesh)
+    for one in (plain, model):
+        one.blocks[0].up.register_forward_pre_hook(lambda up, _: (up.weight.data.clamp_(-0.1, 0.1), None)[1])
+    train(plain, model, mesh)
+
+
+@on_two_by_two
+def refuses_a_write_in_forward_that_differs_between_ranks(mesh):
+    own = 2 + mesh["dp"].get_local_rank()
+    for write in (lambda weight: weight.data.mul_(own), lambda weight: setattr(weight, "data", weight * own)):
         plain, model = pair(mesh)
         hook = model.blocks[0].up.register_forward_hook(lambda up, *_, write=write: (write(up.weight), None)[1])
         with pytest.raises(shardwise.ShardingError, match="blocks.0.up.weight was changed while it was gathered"):

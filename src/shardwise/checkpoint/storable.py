@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from shardwise import _torch
 from shardwise.checkpoint import packed
 from shardwise.checkpoint.state import MEMBERS
 from shardwise.checkpoint.tensorfile import is_dense
@@ -66,7 +67,7 @@ def check_new_state(optimizer: Optimizer) -> None:
 def _check_state(optimizer: Optimizer, state: dict[Any, Any], groups: list[dict[str, Any]]) -> None:
     def check(value: Any, where: Where, may_pack: bool) -> None:
         def store(tensor: torch.Tensor, where: Where) -> str:
-            if not tensor.is_meta:  # a trial run, as the planner's is
+            if not (tensor.is_meta or isinstance(local(tensor), _torch.FakeTensor)):  # a trial run, as a plan is
                 check_tensor(tensor, where, may_pack)
             return ""
 

@@ -33,6 +33,7 @@ def keep_writes(coordinator: Coordinator, written: dict[ShardedParam, Tensor]) -
             return "Recomputation would apply the write twice"
         for param in changed:
             param.shard.copy_(shards[param])
+        first.unit.storage.discard_stray_writes()  # `refresh` misses those made through a wrapper, such as a DTensor
         first.unit.storage.refresh()
     return None
 

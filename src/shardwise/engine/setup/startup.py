@@ -91,6 +91,7 @@ def mesh_for(coordinator: Coordinator, spec: MeshSpec) -> MeshInfo:
         mesh = _by_host(coordinator) if spec.hybrid else spec.device_mesh
         mesh = mesh or init_device_mesh(coordinator.device.type, (coordinator.size,))
         coordinator.meshes[spec] = MeshInfo(coordinator.rank_group, mesh, spec, runtime.spans)
+        runtime.coordinators.of_mesh(mesh)  # now, since a pass may run under a mode that cannot read the mesh
     return coordinator.meshes[spec]
 
 
