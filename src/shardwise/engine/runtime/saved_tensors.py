@@ -17,6 +17,8 @@ from shardwise.engine.runtime.runtime import runtime
 from shardwise.engine.runtime.unshard import changed_since_forward, unshard
 from shardwise.engine.schedule.status import Activity, Phase
 
+_NO_WRAPPERS = (DTensor, _torch.FakeTensor)  # they have operators of their own, but `origin_of` knows their memory
+
 
 class _SavedWeight(NamedTuple):
     param: ShardedParam
@@ -102,7 +104,7 @@ class _ChainedHooks:
 
 
 def _as_weight(tensor: Tensor) -> _SavedWeight | _SavedWrapper | None:
-    if type(tensor) is not Tensor and not isinstance(tensor, DTensor) and _torch.has_own_operators(tensor):
+    if type(tensor) is not Tensor and not isinstance(tensor, _NO_WRAPPERS) and _torch.has_own_operators(tensor):
         found = {name: _as_weight(getattr(tensor, name)) for name in _torch.inner_tensors(tensor)}
         inner = {name: saved for name, saved in found.items() if type(saved) is _SavedWeight}
         return _SavedWrapper(_torch.rewrapped(tensor, dict.fromkeys(inner)), inner) if inner else None
