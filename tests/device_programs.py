@@ -340,6 +340,9 @@ def low_bit_optimizers_resume(device, folder):
     import bitsandbytes
     from torchao import optim
 
+    # torch 2.13 keys this cache by a DTensor's spec alone, and would run the 8-bit step's graph on 4-bit state.
+    torch._functorch.config.enable_autograd_cache = False
+
     def in_backward(params):
         optimizer = optim.AdamW8bit(params, lr=0.01, eps=0.1)
         shardwise.optim.step_in_backward(optimizer)
